@@ -1,0 +1,168 @@
+"""The causal-subgraph MoE (recipe `released`) as a good PyG user would write it.
+
+It shares no code with moefast, so the tests also use it as a second opinion on the model.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch_geometric.nn import MessagePassing, global_mean_pool
+from torch_geometric.utils import scatter
+
+
+class WeightedSum(MessagePassing):
+    def forward(self, x, edge_index, edge_weight=None):
+        return self.propagate(edge_index, x=x, edge_weight=edge_weight)
+
+    def message(self, x_j, edge_weight):
+        return x_j if edge_weight is None else edge_weight[:, None] * x_j
+
+
+def mlp(in_channels, hidden_channels, out_channels):
+    return nn.Sequential(
+        nn.Linear(in_channels, hidden_channels),
+        nn.ReLU(inplace=True),
+        nn.Linear(hidden_channels, out_channels),
+    )
+
+
+class GINLayer(nn.Module):
+    def __init__(self, in_channels, width, dropout):
+        super().__init__()
+        self.neighbours = WeightedSum()
+        self.eps = nn.Parameter(torch.zeros(()))
+        self.mlp = mlp(in_channels, width, width)
+        self.norm = nn.BatchNorm1d(width)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x, edge_index, edge_weight):
+        x = (2 + self.eps) * x + self.neighbours(x, edge_index, edge_weight)
+        return self.dropout(self.norm(self.mlp(x)).relu_())
+
+
+class GIN(nn.Module):
+    def __init__(self, in_channels, width, dropout):
+        super().__init__()
+        self.layers = nn.ModuleList(
+            GINLayer(channels, width, dropout) for channels in (in_channels, width, width)
+        )
+
+    def forward(self, x, edge_index, edge_weight=None):
+        for layer in self.layers:
+            x = layer(x, edge_index, edge_weight)
+        return x
+
+
+def edge_masks(z, edge_index, scorers, noise=None):
+    pairs = torch.cat([z.index_select(0, edge_index[0]), z.index_select(0, edge_index[1])], dim=1)
+    logits = torch.stack([scorer(pairs).squeeze(1) for scorer in scorers])
+    if noise is None:
+        noise = -torch.empty_like(logits).exponential_().log()
+    soft = torch.sigmoid((logits + noise) / 0.1)
+    return (soft > 0.5).to(soft.dtype) + (soft - soft.detach())
+
+
+def mask_stats(masks, edge_graph, num_graphs):
+    keep_rate = scatter(masks.T, edge_graph, 0, num_graphs, "mean")
+    centered = masks.T - keep_rate[edge_graph]
+    covariance = scatter(centered[:, :, None] * centered[:, None], edge_graph, 0, num_graphs, "mean")
+    variance = covariance.diagonal(dim1=1, dim2=2)
+    rstd = variance.clamp(min=1e-12).rsqrt() * (variance > 1e-12)
+    return keep_rate, covariance * rstd[:, :, None] * rstd[:, None]
+
+
+def log(p):
+    return p.clamp(min=1e-12).log()
+
+
+def kl(p, q):
+    return (p * (log(p) - log(q))).sum(-1)
+
+
+class Output(NamedTuple):
+    logits: torch.Tensor
+    expert_logits: torch.Tensor
+    gate: torch.Tensor
+    edge_mask: torch.Tensor
+    edge_graph: torch.Tensor
+
+
+class Loss(NamedTuple):
+    total: torch.Tensor
+
+
+class PlainCausalMoE(nn.Module):
+    def __init__(self, in_channels, num_classes, num_experts=8, width=300, dropout=0.5):
+        super().__init__()
+        from entmax import entmax_bisect
+
+        self.entmax = entmax_bisect
+        experts = range(num_experts)
+        self.encoder = GIN(in_channels, width, dropout)
+        self.scorers = nn.ModuleList(mlp(2 * width, width, 1) for _ in experts)
+        self.experts = nn.ModuleList(GIN(in_channels, width, dropout) for _ in experts)
+        self.heads = nn.ModuleList(mlp(width, width, num_classes) for _ in experts)
+        self.gate_norm = nn.BatchNorm1d(5, affine=False)
+        self.gate = mlp(5, 64, 1)
+
+    def forward(self, batch, noise=None):
+        x, edge_index = batch.x, batch.edge_index
+        masks = edge_masks(self.encoder(x, edge_index), edge_index, self.scorers, noise)
+        ends = edge_index.flatten()
+        kept = scatter(masks.detach().repeat(1, 2), ends, 1, len(x)) > 0
+        kept |= scatter(torch.ones_like(ends), ends, 0, len(x)) == 0
+
+        outputs = []
+        for expert, head, mask, nodes in zip(self.experts, self.heads, masks, kept, strict=True):
+            h = expert(x * nodes[:, None], edge_index, mask)
+            outputs.append(head(global_mean_pool(h, batch.batch, batch.num_graphs)))
+        logits = torch.stack(outputs, dim=1)  # [B, K, C]
+
+        features = self.gate_features(logits.detach())
+        scores = self.gate(self.gate_norm(features.flatten(0, 1))).view(logits.shape[:2])
+        gate = self.entmax(scores, 1.38)
+        mixed = (gate[..., None] * logits).sum(1)
+        return Output(mixed, logits, gate, masks, batch.batch[edge_index[0]])
+
+    @staticmethod
+    def gate_features(logits):
+        p = logits.softmax(-1)
+        top = p.topk(2).values
+        divergence = kl(p[:, :, None], p[:, None])
+        others = max(logits.size(1) - 1, 1)
+        columns = [
+            top[..., 0],
+            top[..., 0] - top[..., 1],
+            -(p * log(p)).sum(-1),
+            -logits.logsumexp(-1),
+            -(divergence + divergence.mT).sum(-1) / (2 * others),
+        ]
+        return torch.stack(columns, dim=-1)
+
+    def loss(self, out, y):
+        graphs, experts = out.gate.shape
+        p = out.gate
+        errors = F.cross_entropy(
+            out.expert_logits.mT, y[:, None].expand(-1, experts), reduction="none"
+        )
+        task = (p * errors).sum(1).mean()
+
+        keep_rate, corr = mask_stats(out.edge_mask, out.edge_graph, graphs)
+        edges = scatter(torch.ones_like(out.edge_graph), out.edge_graph, 0, graphs)
+        misses = ((keep_rate - 0.55).square() * (edges > 0)[:, None]).sum(0) / (edges > 0).sum()
+        keep = 5 * p.detach().mean(0) @ misses
+        size = corr.abs() * (1 - torch.eye(experts, device=p.device))
+        size = torch.where(size < 1e-6, size.detach(), size)
+        excess = (size.sum((1, 2)) / max(experts * (experts - 1), 1) - 0.1).relu()
+        diversity = 0.5 * (excess * (edges > 1)).sum() / (edges > 1).sum()
+
+        uniform = torch.full_like(p[0], 1 / experts)
+        gate = (
+            kl(p, (-errors.detach() / 0.75).softmax(1)).mean()
+            + 0.5 * kl(uniform, p.mean(0))
+            - 0.1 * (p * log(p)).sum(1).mean()
+            + 0.1 * kl(uniform, F.normalize(p**5, p=1, dim=1).mean(0))
+        )
+        return Loss(task + keep + diversity + 0.1 * gate)

@@ -1,0 +1,141 @@
+// dropout(ReLU((x - mean) * rstd * gain + shift)) in one pass, every part optional. The result is
+// never kept for the backward pass, which computes it again.
+#pragma once
+
+#include "cpu/moments.h"
+
+namespace moefast::MOEFAST_TARGET {
+
+constexpr int64_t kWord = 64;  // columns whose zero pattern, or dropout draw, is one integer
+
+class Activation {
+ public:
+  Activation(In x, In mean, In rstd, In gain, In shift, Seed seed, double dropout)
+      : x_(x),
+        rstd_(rstd),
+        width_(x.shape[2]),
+        seed_(seed ? seed[0] : 0),
+        threshold_(static_cast<uint32_t>(dropout * (1 << kDropoutBits))),
+        boost_(static_cast<float>(1 / (1 - dropout))),
+        centers_(x.shape[0], width_),
+        scales_(x.shape[0], width_),
+        offsets_(x.shape[0], width_) {
+    for (int64_t k = 0; k < x.shape[0]; ++k) {
+      for (int64_t c = 0; c < width_; ++c) {
+        centers_[k][c] = mean ? mean.row(k)[c] : 0;
+        scales_[k][c] = (rstd ? rstd.row(k)[c] : 1) * (gain ? gain.row(k)[c] : 1) * boost_;
+        offsets_[k][c] = shift ? shift.row(k)[c] * boost_ : 0;
+      }
+    }
+  }
+
+  // Writes a row of the result, and one word of its zero pattern every `bits_stride`.
+  void forward(int64_t k, int64_t row, float* out, uint64_t* bits, int64_t bits_stride) const {
+    const uint64_t key = threshold_ ? row_key(seed_, k, row) : 0;
+    for (int64_t first = 0; first < width_; first += kWord, bits += bits_stride) {
+      const float *x = x_.row(k, row) + first, *center = centers_[k] + first;
+      const float *scale = scales_[k] + first, *offset = offsets_[k] + first;
+      const uint64_t keep = keep_bits(key, first / kWord, threshold_);
+      uint64_t nonzero = 0;
+      for_vectors(std::min(kWord, width_ - first), [=, &nonzero](auto at) {
+        const Vec normalised = mul_add(at.get(x) - at.get(center), at.get(scale), at.get(offset));
+        const Vec h = where(lanes_of(static_cast<uint32_t>(keep >> at.column)), relu(normalised));
+        at.set(out + first, h);
+        nonzero |= nonzero_bits(h) << at.column;
+      });
+      *bits = nonzero;
+    }
+  }
+
+  // Takes a row of the result's gradient back to x, as if the statistics were constants, and adds
+  // to `sums` [2, width] what `finish_backward` needs. `grad` counts only where `h` is not zero.
+  void backward(int64_t k, int64_t row, const float* h, const float* grad, float* grad_x,
+                float* sums) const {
+    const float *x = x_.row(k, row), *center = centers_[k], *scale = scales_[k];
+    float* centered_sums = sums + width_;
+    for_vectors(width_, [=](auto at) {
+      const Vec g = where(at.get(h) != 0, at.get(grad));
+      at.set(grad_x, g * at.get(scale));
+      at.set(sums, at.get(sums) + g);
+      at.set(centered_sums, mul_add(g, at.get(x) - at.get(center), at.get(centered_sums)));
+    });
+  }
+
+  // Reduces the blocks' sums, then adds the gradient that flows through the batch's statistics.
+  void finish_backward(const Blocks& blocks, const Scratch<float>& sums, bool batch_stats,
+                       Index count, Out grad_x, Out grad_gain, Out grad_shift) const {
+    const int64_t rows = real_rows(count, blocks.rows), parts = blocks.per_expert();
+    const int threads = threads_for(blocks.experts * rows * width_);
+    const Scratch<float> constants(blocks.experts, width_), slopes(blocks.experts, width_);
+    parallel_for(blocks.experts, threads, [&](int64_t k, int) {
+      float *gain = grad_gain.row(k), *shift = grad_shift.row(k);
+      sum_partials(sums, k * parts, parts, 0, width_, shift);
+      sum_partials(sums, k * parts, parts, width_, width_, gain);
+      for (int64_t c = 0; c < width_; ++c) {
+        const float rstd = rstd_ ? rstd_.row(k)[c] : 1, share = -scales_[k][c] / rows;
+        constants[k][c] = share * shift[c];
+        slopes[k][c] = share * gain[c] * rstd * rstd;
+        shift[c] *= boost_;
+        gain[c] *= boost_ * rstd;
+      }
+    });
+    if (!batch_stats) return;
+    const Blocks real{blocks.experts, rows, blocks.block_rows};
+    parallel_for(real.count(), threads, [&](int64_t task, int) {
+      const auto [k, begin, end] = real[real.count() - 1 - task];  // the last are still in cache
+      const float *center = centers_[k], *constant = constants[k], *slope = slopes[k];
+      for (int64_t row = begin; row < end; ++row) {
+        const float* x = x_.row(k, row);
+        float* grad = grad_x.row(k, row);
+        for_vectors(width_, [=](auto at) {
+          const Vec centered = at.get(x) - at.get(center);
+          at.set(grad, at.get(grad) + mul_add(centered, at.get(slope), at.get(constant)));
+        });
+      }
+    });
+  }
+
+ private:
+  In x_, rstd_;
+  int64_t width_;
+  uint64_t seed_;
+  uint32_t threshold_;
+  float boost_;  // dropout's rescaling, folded into the scales and offsets
+  Scratch<float> centers_, scales_, offsets_;
+};
+
+inline void activate(In x, In mean, In rstd, In gain, In shift, Seed seed, double dropout,
+                     bool /*batch_stats*/, Index /*count*/, Out out) {
+  const Activation activation(x, mean, rstd, gain, shift, seed, dropout);
+  const Blocks blocks{x.shape[0], x.shape[1], 64};
+  const int threads = threads_for(x.shape[0] * x.shape[1] * x.shape[2]);
+  parallel_for(blocks.count(), threads, [&](int64_t task, int) {
+    const auto [k, begin, end] = blocks[task];
+    uint64_t unused;
+    for (int64_t row = begin; row < end; ++row) {
+      activation.forward(k, row, out.row(k, row), &unused, 0);
+    }
+  });
+}
+
+inline void activate_backward(In grad, In x, In mean, In rstd, In gain, In shift, Seed seed,
+                              double dropout, bool batch_stats, Index count, Out grad_x,
+                              Out grad_gain, Out grad_shift) {
+  const int64_t width = x.shape[2];
+  const Activation activation(x, mean, rstd, gain, shift, seed, dropout);
+  const Blocks blocks{x.shape[0], x.shape[1], 64};
+  const int threads = threads_for(x.shape[0] * x.shape[1] * width);
+  const Scratch<float> sums(blocks.count(), 2 * width), rows(threads, width);
+  parallel_for(blocks.count(), threads, [&](int64_t task, int thread) {
+    const auto [k, begin, end] = blocks[task];
+    uint64_t unused;
+    fill(sums[task], 2 * width, 0);
+    for (int64_t row = begin; row < end; ++row) {
+      activation.forward(k, row, rows[thread], &unused, 0);
+      activation.backward(k, row, rows[thread], grad.row(k, row), grad_x.row(k, row), sums[task]);
+    }
+  });
+  activation.finish_backward(blocks, sums, batch_stats, count, grad_x, grad_gain, grad_shift);
+}
+
+}  // namespace moefast::MOEFAST_TARGET

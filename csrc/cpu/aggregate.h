@@ -1,0 +1,173 @@
+// Message passing for K experts at once. Each output row is summed by one thread, in edge order.
+#pragma once
+
+#include "cpu/reduce.h"
+#include "cpu/simd.h"
+
+namespace moefast::MOEFAST_TARGET {
+
+// The message along an edge, before its weight: scale * x, or ReLU(scale * x + attr).
+struct Message {
+  const float *x, *attr;
+  float scale;
+
+  template <class At>
+  MOEFAST_INLINE Vec get(At at) const {
+    const Vec value = at.get(x) * scale;
+    return attr ? relu(value + at.get(attr)) : value;
+  }
+};
+
+struct Messages {
+  In x, edge_weight, edge_attr, node_weight;
+  Index source, in_ptr, in_edge;
+
+  float weight(int64_t k, int64_t e) const { return edge_weight ? edge_weight.row(k)[e] : 1; }
+  float scale(int64_t k, int64_t v) const { return node_weight ? node_weight.row(k)[v] : 1; }
+  int64_t degree(int64_t v) const { return in_ptr[v + 1] - in_ptr[v]; }
+  Message along(int64_t k, int64_t e) const {
+    return {x.row(k, source[e]), edge_attr ? edge_attr.row(k, e) : nullptr, scale(k, source[e])};
+  }
+
+  // The largest weighted message into v, or zero if there is none.
+  void largest(int64_t k, int64_t v, float* out) const {
+    fill(out, x.shape[2], degree(v) ? -kInfinity : 0);
+    for (int64_t i = in_ptr[v]; i < in_ptr[v + 1]; ++i) {
+      const Message message = along(k, in_edge[i]);
+      const float w = weight(k, in_edge[i]);
+      for_vectors(x.shape[2],
+                  [=](auto at) { at.set(out, maximum(message.get(at) * w, at.get(out))); });
+    }
+  }
+};
+
+constexpr int64_t kNodesPerTask = 64;
+
+inline void aggregate(In x, In edge_weight, In self_weight, In edge_attr, In node_weight,
+                      Index source, Index /*target*/, Index in_ptr, Index in_edge,
+                      Index /*out_ptr*/, Index /*out_edge*/, int reduce, Out out) {
+  const int64_t experts = out.shape[0], nodes = out.shape[1], width = out.shape[2];
+  const Messages messages{x, edge_weight, edge_attr, node_weight, source, in_ptr, in_edge};
+  const Blocks blocks{experts, nodes, kNodesPerTask};
+  const int threads = threads_for(experts * (nodes + source.shape[0]) * (width + kLanes) / 2);
+  parallel_for(blocks.count(), threads, [&](int64_t task, int) {
+    const auto [k, begin, end] = blocks[task];
+    for (int64_t v = begin; v < end; ++v) {
+      float* row = out.row(k, v);
+      const float* own = x.row(k, v);
+      const float own_weight = self_weight ? self_weight[k] * messages.scale(k, v) : 0;
+      if (reduce == kMax) {
+        messages.largest(k, v, row);
+        if (self_weight) add_scaled(own, own_weight, width, row);
+        continue;
+      }
+      if (self_weight) {
+        for_vectors(width, [=](auto at) { at.set(row, at.get(own) * own_weight); });
+      } else {
+        fill(row, width, 0);
+      }
+      const float share = reduce == kMean ? 1.0f / messages.degree(v) : 1;
+      for (int64_t i = in_ptr[v]; i < in_ptr[v + 1]; ++i) {
+        const float w = messages.weight(k, in_edge[i]) * share;
+        if (w == 0) continue;
+        const Message message = messages.along(k, in_edge[i]);
+        for_vectors(width,
+                    [=](auto at) { at.set(row, mul_add(splat(w), message.get(at), at.get(row))); });
+      }
+    }
+  });
+}
+
+// For max: each node's largest message, and its gradient divided among the messages that tie.
+inline void share_among_ties(const Messages& messages, In grad, int threads, Out largest,
+                             Out shared) {
+  const int64_t width = grad.shape[2];
+  const Blocks blocks{grad.shape[0], grad.shape[1], kNodesPerTask};
+  parallel_for(blocks.count(), threads, [&](int64_t task, int) {
+    const auto [k, begin, end] = blocks[task];
+    for (int64_t v = begin; v < end; ++v) {
+      float *best = largest.row(k, v), *ties = shared.row(k, v);
+      const float* g = grad.row(k, v);
+      messages.largest(k, v, best);
+      fill(ties, width, 0);
+      for (int64_t i = messages.in_ptr[v]; i < messages.in_ptr[v + 1]; ++i) {
+        const Message message = messages.along(k, messages.in_edge[i]);
+        const float w = messages.weight(k, messages.in_edge[i]);
+        for_vectors(width, [=](auto at) {
+          at.set(ties, at.get(ties) + where(message.get(at) * w == at.get(best), splat(1)));
+        });
+      }
+      for_vectors(width, [=](auto at) { at.set(ties, at.get(g) / at.get(ties)); });
+    }
+  });
+}
+
+// Walks each node's outgoing edges. Gradients that are absent are not computed.
+inline void aggregate_backward(In grad, In x, In edge_weight, In self_weight, In edge_attr,
+                               In node_weight, Index source, Index target, Index in_ptr,
+                               Index in_edge, Index out_ptr, Index out_edge, int reduce, int /*wanted*/, Out grad_x,
+                               Out grad_edge_weight, Out grad_self_weight, Out grad_edge_attr) {
+  const int64_t experts = grad.shape[0], nodes = grad.shape[1], width = grad.shape[2];
+  const Messages messages{x, edge_weight, edge_attr, node_weight, source, in_ptr, in_edge};
+  const int threads = threads_for(experts * (nodes + source.shape[0]) * (width + kLanes));
+
+  const Scratch<float> max_state(2, reduce == kMax ? experts * nodes * width : 0);
+  const Out largest{max_state[0], {experts, nodes, width}};
+  const Out shared{max_state[1], {experts, nodes, width}};
+  if (reduce == kMax) share_among_ties(messages, grad, threads, largest, shared);
+
+  const Blocks blocks{experts, nodes, kNodesPerTask};
+  const Scratch<float> self_sums(blocks.count(), 1);
+  const auto run_block = [&](int64_t task) {
+    const auto [k, begin, end] = blocks[task];
+    double self_sum = 0;
+    for (int64_t v = begin; v < end; ++v) {
+      const float scale = messages.scale(k, v);
+      float* grad_own = grad_x ? grad_x.row(k, v) : nullptr;
+      if (grad_own && (k == 0 || x.shape[0] > 1)) fill(grad_own, width, 0);
+      if (grad_own && self_weight) add_scaled(grad.row(k, v), self_weight[k] * scale, width, grad_own);
+      if (grad_self_weight) self_sum += scale * dot(grad.row(k, v), x.row(k, v), width);
+
+      for (int64_t i = out_ptr[v]; i < out_ptr[v + 1]; ++i) {
+        const int64_t e = out_edge[i], d = target[e];
+        const float w = messages.weight(k, e);
+        const float share = reduce == kMean ? 1.0f / messages.degree(d) : 1;
+        const Message message = messages.along(k, e);
+        if (reduce != kMax && !edge_attr) {
+          const float* g = grad.row(k, d);
+          if (grad_edge_weight) grad_edge_weight.row(k)[e] = share * scale * dot(g, message.x, width);
+          if (grad_own && w != 0) add_scaled(g, w * share * scale, width, grad_own);
+          continue;
+        }
+        const float* g = reduce == kMax ? shared.row(k, d) : grad.row(k, d);
+        const float* best = reduce == kMax ? largest.row(k, d) : nullptr;
+        float* grad_attr = grad_edge_attr ? grad_edge_attr.row(k, e) : nullptr;
+        const bool first_write = k == 0 || edge_attr.shape[0] > 1;
+        Vec weight_sum{};
+        for_vectors(width, [=, &weight_sum](auto at) {
+          const Vec value = message.get(at);
+          Vec incoming = at.get(g) * share;
+          if (best) incoming = where(value * w == at.get(best), incoming);
+          weight_sum = mul_add(incoming, value, weight_sum);
+          const Vec back = message.attr ? where(value != 0, incoming * w) : incoming * w;
+          if (grad_attr) at.set(grad_attr, first_write ? back : at.get(grad_attr) + back);
+          if (grad_own) at.set(grad_own, mul_add(back, splat(scale), at.get(grad_own)));
+        });
+        if (grad_edge_weight) grad_edge_weight.row(k)[e] = sum(weight_sum);
+      }
+    }
+    self_sums[task][0] = static_cast<float>(self_sum);
+  };
+
+  // A gradient that the experts share is summed by one thread, expert after expert.
+  const bool shares = (grad_x && x.shape[0] < experts) || (grad_edge_attr && edge_attr.shape[0] < experts);
+  const int64_t parts = blocks.per_expert(), tasks = shares ? parts : blocks.count();
+  parallel_for(tasks, threads, [&](int64_t task, int) {
+    for (; task < blocks.count(); task += tasks) run_block(task);
+  });
+  for (int64_t k = 0; grad_self_weight && k < experts; ++k) {
+    sum_partials(self_sums, k * parts, parts, 0, 1, &grad_self_weight[k]);
+  }
+}
+
+}  // namespace moefast::MOEFAST_TARGET

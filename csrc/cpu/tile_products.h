@@ -1,0 +1,221 @@
+// Products with one tile: up to 64 rows of V vectors, packed so that they stay in the L1 cache.
+//
+// The other operand is stored dense, with one 64-bit word per row that marks its non-zeros.
+// Walking the set bits skips the zeros without a compression pass or an index array.
+#pragma once
+
+#include "cpu/activate.h"
+
+namespace moefast::MOEFAST_TARGET {
+
+// A row of `width` columns, cut into nearly equal tiles.
+struct Tiling {
+  int64_t width, vectors, count;
+
+  explicit Tiling(int64_t columns)
+      : width(columns),
+        vectors(ceil_div(columns, kLanes)),
+        count(ceil_div(vectors, kTileVectors)) {}
+
+  int64_t padded() const { return vectors * kLanes; }
+  int64_t begin(int64_t tile) const { return tile * vectors / count * kLanes; }
+  int64_t stride(int64_t tile) const { return begin(tile + 1) - begin(tile); }
+  int64_t columns(int64_t tile) const { return std::min(stride(tile), width - begin(tile)); }
+};
+
+struct SparseRows {
+  const float* values;
+  int64_t row_stride, column_stride;
+  const uint64_t* bits;  // a word for each row
+  int64_t count;
+};
+
+// Calls body with the number of vectors in `stride` as a compile-time constant.
+template <int V = kTileVectors, class Body>
+MOEFAST_INLINE void with_vectors(int64_t stride, Body body) {
+  if (stride == V * kLanes) return body(std::integral_constant<int, V>{});
+  if constexpr (V > 1) with_vectors<V - 1>(stride, body);
+}
+
+// Where a product's sums start, and where they go. A stride of 0 starts every row alike.
+struct Sums {
+  const float* from;
+  int64_t from_stride;
+  float* to;
+  int64_t to_stride;
+
+  Sums at(int64_t row, int64_t column) const {
+    return {from + row * from_stride + column, from_stride, to + row * to_stride + column, to_stride};
+  }
+};
+
+// Fetches what the next block will stream through, a cache line for every row multiplied, so
+// that the wait for memory hides behind the arithmetic.
+class Prefetcher {
+ public:
+  void add(const float* first, int64_t size) {
+    if (size > kLargest) return;
+    next_[count_] = first;
+    left_[count_++] = size;
+  }
+
+  MOEFAST_INLINE void advance(int lines) {
+    constexpr int kLine = 16;
+    for (int s = 0; s < count_; ++s) {
+      if (left_[s] < lines * kLine) continue;
+      for (int i = 0; i < lines; ++i) __builtin_prefetch(next_[s] + i * kLine, 0, 2);
+      next_[s] += lines * kLine;
+      left_[s] -= lines * kLine;
+    }
+  }
+
+ private:
+  static constexpr int64_t kLargest = 1 << 17;  // more would only evict what is in use
+  const float* next_[3];
+  int64_t left_[3];
+  int count_ = 0;
+};
+
+// For R rows and V vectors: sums += values x tile, over the tile's rows that `bits` marks.
+template <int R, int V, int kStride>
+MOEFAST_INLINE void multiply_rows(const float* values, int64_t row_stride, int64_t column_stride,
+                                  uint64_t bits, const float* tile, Sums sums) {
+  Vec total[R][V];
+  MOEFAST_UNROLL
+  for (int i = 0; i < R * V; ++i) total[i / V][i % V] = load(sums.at(i / V, i % V * kLanes).from);
+  for (; bits; bits &= bits - 1) {
+    const int64_t column = __builtin_ctzll(bits);
+    const float* tile_row = tile + column * kStride;
+    MOEFAST_UNROLL
+    for (int r = 0; r < R; ++r) {
+      const Vec value = splat(values[r * row_stride + column * column_stride]);
+      MOEFAST_UNROLL
+      for (int v = 0; v < V; ++v) {
+        total[r][v] = mul_add(value, load(tile_row + v * kLanes), total[r][v]);
+      }
+    }
+  }
+  MOEFAST_UNROLL
+  for (int i = 0; i < R * V; ++i) store(sums.at(i / V, i % V * kLanes).to, total[i / V][i % V]);
+}
+
+constexpr int kDenseRows = 4;
+
+// kDenseRows rows at once, which share the tile's loads, three or two vectors at a time.
+template <int V, int kStride>
+MOEFAST_INLINE void multiply_dense(const float* values, int64_t row_stride, int64_t column_stride,
+                                   uint64_t bits, const float* tile, Sums sums) {
+  constexpr int kStep = V == 4 ? 2 : V < 3 ? V : 3;
+  multiply_rows<kDenseRows, kStep, kStride>(values, row_stride, column_stride, bits, tile, sums);
+  if constexpr (V > kStep) {
+    multiply_dense<V - kStep, kStride>(values, row_stride, column_stride, bits,
+                                       tile + kStep * kLanes, sums.at(0, kStep * kLanes));
+  }
+}
+
+// sums [rows, V vectors] += rows x tile. Each group of rows is multiplied densely if its zeros
+// are few or in the same columns. Both ways add in the same order, so they give the same bits.
+template <int V>
+__attribute__((noinline)) void multiply_tile(SparseRows rows, const float* tile, Sums sums,
+                                             Prefetcher& ahead) {
+  constexpr int kStride = V * kLanes;
+  for (int64_t first = 0; first < rows.count; first += kDenseRows) {
+    const int64_t end = std::min(first + kDenseRows, rows.count);
+    uint64_t any = 0;
+    int nonzeros = 0;
+    for (int64_t r = first; r < end; ++r) {
+      any |= rows.bits[r];
+      nonzeros += __builtin_popcountll(rows.bits[r]);
+    }
+    ahead.advance(kDenseRows);
+    if (nonzeros > (kDenseRows - 1) * __builtin_popcountll(any)) {  // so no row is missing
+      multiply_dense<V, kStride>(rows.values + first * rows.row_stride, rows.row_stride,
+                                 rows.column_stride, any, tile, sums.at(first, 0));
+      continue;
+    }
+    for (int64_t r = first; r < end; ++r) {
+      multiply_rows<1, V, kStride>(rows.values + r * rows.row_stride, 0, rows.column_stride,
+                                   rows.bits[r], tile, sums.at(r, 0));
+    }
+  }
+}
+
+// The dot product of dense[row] and tile[column], for each marked (row, column). Between tiles
+// the sums wait in `partial`, one vector each; the last tile, given `out`, adds up their lanes.
+template <int V>
+__attribute__((noinline)) void sample_tile(const uint64_t* row_bits, int64_t rows,
+                                           const float* dense, const float* tile, bool first,
+                                           float* partial, float* out, int64_t out_stride) {
+  constexpr int kChains = V < 3 ? V : 3;
+  for (int64_t r = 0; r < rows; ++r, dense += V * kLanes) {
+    Vec row[V];
+    MOEFAST_UNROLL
+    for (int v = 0; v < V; ++v) row[v] = load(dense + v * kLanes);
+    for (uint64_t bits = row_bits[r]; bits; bits &= bits - 1, partial += kLanes) {
+      const int64_t column = __builtin_ctzll(bits);
+      Vec chain[kChains] = {first ? Vec{} : load(partial)};
+      MOEFAST_UNROLL
+      for (int v = 0; v < V; ++v) {
+        const Vec factor = load(tile + (column * V + v) * kLanes);
+        chain[v % kChains] =
+            v > 0 && v < kChains ? row[v] * factor : mul_add(row[v], factor, chain[v % kChains]);
+      }
+      MOEFAST_UNROLL
+      for (int c = kChains - 1; c > 0; --c) chain[c - 1] += chain[c];
+      if (out) {
+        out[r * out_stride + column] = sum(chain[0]);
+      } else {
+        store(partial, chain[0]);
+      }
+    }
+  }
+}
+
+// to [columns, rows] = from [rows, columns]^T, in squares of four.
+inline void transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns,
+                      float* to, int64_t to_stride) {
+  typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
+  const int64_t square_rows = rows / 4 * 4, square_columns = columns / 4 * 4;
+  for (int64_t r = 0; r < square_rows; r += 4) {
+    for (int64_t c = 0; c < square_columns; c += 4) {
+      Four v[4];
+      MOEFAST_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        v[i] = *reinterpret_cast<const Four*>(from + (r + i) * from_stride + c);
+      }
+      MOEFAST_UNROLL
+      for (int round = 0; round < 2; ++round) {
+        const Four a = v[0], b = v[1], x = v[2], y = v[3];
+        v[0] = Four{a[0], x[0], a[1], x[1]};
+        v[1] = Four{a[2], x[2], a[3], x[3]};
+        v[2] = Four{b[0], y[0], b[1], y[1]};
+        v[3] = Four{b[2], y[2], b[3], y[3]};
+      }
+      MOEFAST_UNROLL
+      for (int i = 0; i < 4; ++i) *reinterpret_cast<Four*>(to + (c + i) * to_stride + r) = v[i];
+    }
+  }
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t c = r < square_rows ? square_columns : 0; c < columns; ++c) {
+      to[c * to_stride + r] = from[r * from_stride + c];
+    }
+  }
+}
+
+// Transposes a 64 x 64 matrix of bits, by swapping ever smaller off-diagonal squares.
+inline void transpose_bits(uint64_t* rows) {
+  uint64_t low_halves = 0xFFFFFFFFull;
+  MOEFAST_UNROLL
+  for (int side = 32; side; side /= 2) {
+    for (int first = 0; first < kWord; first += 2 * side) {
+      for (int r = first; r < first + side; ++r) {
+        const uint64_t difference = ((rows[r] >> side) ^ rows[r + side]) & low_halves;
+        rows[r] ^= difference << side;
+        rows[r + side] ^= difference;
+      }
+    }
+    low_halves ^= low_halves << (side / 2);
+  }
+}
+
+}  // namespace moefast::MOEFAST_TARGET

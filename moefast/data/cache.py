@@ -1,0 +1,43 @@
+"""Built datasets, kept on disk and memory-mapped."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+from torch import Tensor
+
+from moefast._storage import read_tensors, write_tensors
+from moefast.data.graphs import Graphs
+
+KIND, VERSION = "dataset cache", 1
+_SPLIT = "split."
+
+Built = tuple[Graphs, dict[str, Tensor]]
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("MOEFAST_CACHE") or user_cache_path("moefast")).expanduser()
+
+
+def cached(key: str, num_classes: int, build: Callable[[], Built]) -> Built:
+    """Open the graphs and splits stored under `key`, building them first if need be."""
+    path = cache_folder() / f"{key}.safetensors"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                graphs, splits = build()
+                graphs.validate(num_classes)
+                named = {_SPLIT + name: index for name, index in splits.items()}
+                write_tensors(path, graphs.tensors() | named, KIND, VERSION)
+    try:
+        tensors, _ = read_tensors(path, KIND, VERSION)
+        names = [name for name in tensors if name.startswith(_SPLIT)]
+        splits = {name.removeprefix(_SPLIT): tensors.pop(name) for name in names}
+        graphs = Graphs(**tensors)
+        graphs.validate(num_classes)
+    except ValueError as error:
+        raise ValueError(f"{error}; delete {path} to build it again") from error
+    return graphs, splits

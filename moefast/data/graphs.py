@@ -1,0 +1,123 @@
+"""Many graphs in a few flat tensors, and batches cut from them without a loop over graphs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moefast._checks import check_finite, check_range, check_shape
+
+
+@dataclass(frozen=True)
+class GraphBatch:
+    """The attributes of a PyG `Batch` that models read."""
+
+    x: Tensor
+    edge_index: Tensor
+    batch: Tensor | None
+    y: Tensor | None
+    num_graphs: int
+    edge_attr: Tensor | None = None
+    env_id: Tensor | None = None
+    validated: bool = True  # at load time, so a model need not read the values again
+
+
+@dataclass(frozen=True)
+class Graphs:
+    x: Tensor  # [V, F]
+    edge_index: Tensor  # [2, E], node ids local to each graph
+    node_ptr: Tensor  # [G + 1]
+    edge_ptr: Tensor  # [G + 1]
+    y: Tensor  # [G]
+    edge_attr: Tensor | None = None  # [E, D]
+    edge_gt: Tensor | None = None  # [E], true on the edges that cause the label
+    env_id: Tensor | None = None  # [G], -1 where unknown
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def tensors(self) -> dict[str, Tensor]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def to(self, device: torch.device) -> "Graphs":
+        return Graphs(**{name: value.to(device) for name, value in self.tensors().items()})
+
+    def validate(self, num_classes: int) -> None:
+        check_shape("x", self.x, ("V", "F"))
+        check_shape("edge_index", self.edge_index, (2, "E"))
+        check_shape("y", self.y, ("G",))
+        num_edges = self.edge_index.size(1)
+        for name, ptr, total in (
+            ("node", self.node_ptr, len(self.x)),
+            ("edge", self.edge_ptr, num_edges),
+        ):
+            check_shape(f"the {name} offsets", ptr, (len(self) + 1,))
+            if ptr[0] != 0 or ptr[-1] != total or (ptr.diff() < 0).any():
+                raise ValueError(f"the {name} offsets do not rise from 0 to {total}")
+        graph = torch.repeat_interleave(self.edge_ptr.diff())
+        outside = ((self.edge_index < 0) | (self.edge_index >= self.node_ptr.diff()[graph])).any(0)
+        if outside.any():
+            raise ValueError(f"graph {int(graph[outside][0])} has an edge to a node that it lacks")
+        check_range("the label tensor y", self.y, num_classes)
+        check_finite("x", self.x)
+        if self.edge_attr is not None:
+            check_shape("edge_attr", self.edge_attr, (num_edges, "D"))
+            check_finite("edge_attr", self.edge_attr)
+        if self.env_id is not None:
+            check_shape("env_id", self.env_id, (len(self),))
+
+    def collate(self, index: Tensor) -> GraphBatch:
+        """Join the graphs at `index` into one batch."""
+        nodes, node_graph, first_node = _ranges(self.node_ptr, index)
+        edges, edge_graph, _ = _ranges(self.edge_ptr, index)
+        return GraphBatch(
+            x=self.x.index_select(0, nodes),
+            edge_index=self.edge_index[:, edges] + first_node[edge_graph],
+            batch=node_graph,
+            y=self.y[index],
+            num_graphs=len(index),
+            edge_attr=None if self.edge_attr is None else self.edge_attr[edges],
+            env_id=None if self.env_id is None else self.env_id[index],
+        )
+
+
+@dataclass(frozen=True)
+class Dataset:
+    graphs: Graphs
+    splits: dict[str, Tensor]  # train, val, test and, under a shift, id_val and id_test
+    num_classes: int
+    source: str  # the route by which the graphs came, in words
+
+    @property
+    def num_environments(self) -> int:
+        env_id = self.graphs.env_id
+        return 1 if env_id is None else max(1, int(env_id[self.splits["train"]].max()) + 1)
+
+
+def offsets(sizes: Sequence[int] | Tensor) -> Tensor:
+    return torch.nn.functional.pad(torch.as_tensor(sizes, dtype=torch.int64).cumsum(0), (1, 0))
+
+
+def concatenate(parts: Sequence[Graphs]) -> Graphs:
+    """Join collections, keeping the attributes that all of them have."""
+    columns = [part.tensors() for part in parts]
+    joined: dict[str, Any] = {}
+    for name in set.intersection(*map(set, columns)):
+        values = [column[name] for column in columns]
+        if name.endswith("_ptr"):
+            joined[name] = offsets(torch.cat([value.diff() for value in values]))
+        else:
+            joined[name] = torch.cat(values, dim=1 if name == "edge_index" else 0)
+    return Graphs(**joined)
+
+
+def _ranges(ptr: Tensor, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The items of the chosen ranges, the range of each, and where each range now starts."""
+    start = ptr[index]
+    size = ptr[index + 1] - start
+    owner = torch.repeat_interleave(size)
+    first = size.cumsum(0) - size
+    return torch.arange(len(owner), device=ptr.device) + (start - first)[owner], owner, first

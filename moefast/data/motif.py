@@ -1,0 +1,120 @@
+"""GOOD-Motif: a base graph joined to one of three motifs, which decides the label."""
+
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from moefast.data.cache import Built
+from moefast.data.graphs import Graphs, offsets
+from moefast.data.splits import carve
+
+Edges = list[tuple[int, int]]
+
+MOTIF_NODES = 5
+MOTIFS: tuple[Edges, ...] = (
+    [(1, 2), (2, 3), (3, 4), (4, 1), (0, 1), (0, 4)],  # house
+    [(0, 1), (1, 2), (2, 3), (3, 4), (4, 0)],  # cycle
+    [(1, 2), (2, 3), (3, 4), (4, 1), (0, 1), (0, 3)],  # crane
+)
+LABEL_NOISE = 0.1
+EDGES_PER_ATTEMPT = 20  # one attempt at a random edge for this many edges
+
+
+class Base(NamedTuple):
+    num_nodes: int
+    edges: Edges
+    anchors: range  # a random edge needs one of these as an end
+
+
+def _chain(first: int, end: int) -> Edges:
+    return [(node, node + 1) for node in range(first, end - 1)]
+
+
+def wheel(width: int) -> Base:
+    rim = _chain(1, width) + ([(width - 1, 1)] if width > 3 else [])
+    return Base(width, [(0, node) for node in range(1, width)] + rim, range(width))
+
+
+def tree(width: int) -> Base:
+    height = max(1, width.bit_length() - 2)
+    size = 2 ** (height + 1) - 1
+    return Base(size, [((node - 1) // 2, node) for node in range(1, size)], range(size))
+
+
+def ladder(width: int) -> Base:
+    rungs = [(node, node + width) for node in range(width)]
+    return Base(2 * width, _chain(0, width) + _chain(width, 2 * width) + rungs, range(2 * width))
+
+
+def star(width: int) -> Base:
+    return Base(width + 1, [(0, leaf) for leaf in range(1, width + 1)], range(1))
+
+
+def path(width: int) -> Base:
+    return Base(width, _chain(0, width), range(1, width - 1))
+
+
+BASES = (wheel, tree, ladder, star, path)  # in the order of GOOD's ids
+
+
+def motif_graph(base: Base, motif: int, rng: np.random.Generator) -> Edges:
+    """Both directions of every edge, sorted. The motif is on the last five nodes."""
+    first = base.num_nodes
+    size = first + MOTIF_NODES
+    bridge = (int(rng.integers(first)), first)
+    undirected = [*base.edges, *((first + u, first + v) for u, v in MOTIFS[motif]), bridge]
+    edges = {*undirected, *((v, u) for u, v in undirected)}
+    for _ in range(len(undirected) // EDGES_PER_ATTEMPT):
+        u = v = 0
+        while u == v or (u, v) in edges:
+            u, v = rng.integers(size, size=2).tolist()
+        if u in base.anchors or v in base.anchors:
+            edges |= {(u, v), (v, u)}
+    return sorted(edges)
+
+
+def generate(domain: str, num_graphs: int, seed: int) -> Built:
+    """The covariate shift over `domain` (basis or size)."""
+    if num_graphs < 10:
+        raise ValueError(f"num_graphs must be at least 10 to fill every split, got {num_graphs}")
+    rng = np.random.default_rng(seed)
+    held_out = num_graphs // 10
+    pool = num_graphs - 2 * held_out
+    env_id = np.concatenate([rng.integers(3, size=pool), np.repeat([3, 4], held_out)])
+    width = rng.integers(-5, 6, size=num_graphs)
+    if domain == "basis":
+        base_id = env_id
+        width += 10
+    else:
+        base_id = rng.integers(len(BASES), size=num_graphs)
+        width += np.array([6, 10, 15, 30, 70])[env_id]
+    motif = rng.integers(len(MOTIFS), size=num_graphs)
+    noisy = rng.random(num_graphs) < LABEL_NOISE
+    label = np.where(noisy, rng.integers(len(MOTIFS), size=num_graphs), motif)
+
+    base_sizes, edge_lists = [], []
+    for i in tqdm(range(num_graphs), "generating Motif", unit="graph", leave=False, disable=None):
+        base = BASES[base_id[i]](int(width[i]))
+        base_sizes.append(base.num_nodes)
+        edge_lists.append(motif_graph(base, motif[i], rng))
+
+    edge_index = torch.from_numpy(np.array(list(chain.from_iterable(edge_lists))).T.copy())
+    edge_ptr = offsets([len(edges) for edges in edge_lists])
+    first_motif_node = torch.tensor(base_sizes)
+    node_ptr = offsets(first_motif_node + MOTIF_NODES)
+    graphs = Graphs(
+        x=torch.ones(int(node_ptr[-1]), 1),
+        edge_index=edge_index,
+        node_ptr=node_ptr,
+        edge_ptr=edge_ptr,
+        y=torch.from_numpy(label),
+        edge_gt=(edge_index >= first_motif_node.repeat_interleave(edge_ptr.diff())).all(0),
+        env_id=torch.from_numpy(env_id),
+    )
+    return graphs, carve(torch.arange(pool), held_out, rng) | {
+        "val": torch.arange(pool, pool + held_out),
+        "test": torch.arange(pool + held_out, num_graphs),
+    }

@@ -1,0 +1,47 @@
+"""GOOD's rules for dividing a dataset."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+SPLITS = ("train", "id_val", "id_test", "val", "test")
+MAX_ENVIRONMENTS = 10
+
+
+def carve(pool: Tensor, held_out: int, rng: np.random.Generator) -> dict[str, Tensor]:
+    """Shuffle the training pool and set `held_out` items aside for each ID split."""
+    shuffled = pool[torch.from_numpy(rng.permutation(len(pool)))]
+    parts = shuffled.split([len(pool) - 2 * held_out, held_out, held_out])
+    return {name: part.clone() for name, part in zip(SPLITS[:3], parts, strict=True)}
+
+
+def covariate_split(
+    domain: Tensor, pool_share: float, val_share: float, id_share: float, rng: np.random.Generator
+) -> tuple[dict[str, Tensor], Tensor]:
+    """Train on low domain values and test on high ones, never dividing a value.
+
+    Returns the splits and each item's training environment (-1 outside the pool).
+    """
+    values, order = domain.sort(stable=True)
+    total = len(order)
+    changes = (values.diff().nonzero().flatten() + 1).tolist()
+
+    def next_change(position: int) -> int:
+        return next((change for change in changes if change >= position), total)
+
+    val_start = next_change(int(pool_share * total))
+    test_start = next_change(max(int((pool_share + val_share) * total), val_start + 1))
+    if test_start == total:
+        raise ValueError(
+            f"{total} graphs with {len(changes) + 1} distinct domain values are too few for "
+            "a covariate split"
+        )
+
+    env_id = torch.full((total,), -1)
+    start = 0
+    for environment in range(MAX_ENVIRONMENTS):
+        env_id[order[start:val_start]] = environment
+        start = next_change(max((environment + 1) * (val_start // MAX_ENVIRONMENTS), start + 1))
+
+    splits = carve(order[:val_start], int(id_share * val_start), rng)
+    return splits | {"val": order[val_start:test_start], "test": order[test_start:]}, env_id

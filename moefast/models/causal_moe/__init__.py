@@ -1,0 +1,1 @@
+"""The causal-subgraph mixture of experts."""

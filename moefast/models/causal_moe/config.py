@@ -1,0 +1,82 @@
+from dataclasses import dataclass
+from typing import Any
+
+from moefast._options import check_options, option
+from moefast.nn.edge_masker import EVAL_MASKS, NOISES
+from moefast.ops._edge_mask import SMALLEST_TAU
+
+# A recipe fills the options that are left as None.
+RECIPES: dict[str, dict[str, Any]] = {
+    "released": {
+        "gate_features": "outputs",
+        "pool_nodes": "all",
+        "self_weight": 2.0,
+        "keep_weight": 5.0,
+        "keep_average": "load",
+        "diversity_weight": 0.5,
+        "diversity_hinge": "mean",
+        "balance_weight": 0.5,
+        "entropy_weight": 0.1,
+        "spread_weight": 0.1,
+    },
+    "paper": {
+        "gate_features": "full",
+        "pool_nodes": "kept",
+        "self_weight": 1.0,
+        "keep_weight": 1.0,
+        "keep_average": "uniform",
+        "diversity_weight": 1.0,
+        "diversity_hinge": "pair",
+        "balance_weight": 1.0,
+        "entropy_weight": 1.0,
+        "spread_weight": 0.0,
+    },
+}
+
+
+@dataclass(frozen=True)
+class CausalMoEConfig:
+    num_experts: int = option(8, "number of experts, K", minimum=1)
+    hidden_channels: int = option(300, "width of every encoder, H", minimum=1)
+    num_layers: int = option(3, "GIN layers in every encoder", minimum=1)
+    dropout: float = option(0.5, "dropout after every layer", minimum=0)
+    keep_rate: float = option(0.55, "share of the edges that an expert should keep", minimum=0)
+    recipe: str = option("released", "the authors' code or their paper", choices=tuple(RECIPES))
+
+    self_weight: float = option(None, "a node's own weight in GIN, before epsilon", minimum=0)
+    pooling: str = option("mean", "readout of a graph's nodes", choices=("mean", "sum"))
+    pool_nodes: str = option(None, "which nodes the readout sees", choices=("all", "kept"))
+
+    tau: float = option(0.1, "temperature of the edge mask", minimum=SMALLEST_TAU)
+    noise: str = option("gumbel", "noise of the edge mask", choices=NOISES)
+    symmetric: bool = option(False, "an edge's two directions share a score and a draw")
+    eval_mask: str = option("sample", "the edge mask in evaluation", choices=EVAL_MASKS)
+    eval_samples: int = option(1, "draws averaged by the mask 'sample'", minimum=1)
+
+    gate_features: str = option(None, "what the gate sees", choices=("outputs", "full"))
+    alpha: float = option(1.38, "the gate's entmax: 1 is softmax, 2 sparsemax", minimum=1)
+    warm_up_epochs: int = option(10, "first epochs with uniform routing", minimum=0)
+    gate_epochs: int = option(0, "further epochs that train the gate alone", minimum=0)
+
+    task_weight: float = option(1.0, "weight of the task term", minimum=0)
+    keep_weight: float = option(None, "weight of the keep term", minimum=0)
+    keep_average: str = option(None, "its average over experts", choices=("load", "uniform"))
+    diversity_weight: float = option(None, "weight of the diversity term", minimum=0)
+    diversity_margin: float = option(0.1, "correlation that goes unpunished", minimum=0)
+    diversity_hinge: str = option(None, "where that margin applies", choices=("mean", "pair"))
+    gate_weight: float = option(0.1, "weight of the gate term", minimum=0)
+    align: str = option("gate-teacher", "order in its KL", choices=("gate-teacher", "teacher-gate"))
+    teacher_temperature: float = option(0.75, "softness of the gate's teacher", minimum=1e-6)
+    balance_weight: float = option(None, "weight of balance in the gate term", minimum=0)
+    entropy_weight: float = option(None, "weight of entropy in the gate term", minimum=0)
+    spread_weight: float = option(None, "weight of spread in the gate term", minimum=0)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.dropout >= 1:
+            raise ValueError(f"dropout must be below 1, got {self.dropout}")
+        if self.keep_rate > 1:
+            raise ValueError(f"keep_rate must be at most 1, got {self.keep_rate}")
+        for name, value in RECIPES[self.recipe].items():
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, value)

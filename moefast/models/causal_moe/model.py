@@ -1,0 +1,248 @@
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moefast._checks import check_at_least, check_choice
+from moefast.data.graphs import GraphBatch
+from moefast.models.causal_moe import gate_features
+from moefast.models.causal_moe.config import CausalMoEConfig
+from moefast.models.causal_moe.loss import CausalMoELoss, causal_moe_loss
+from moefast.models.causal_moe.output import CausalMoEOutput
+from moefast.models.inputs import read_batch
+from moefast.models.method import Method
+from moefast.nn.edge_masker import EdgeMasker, Subgraphs
+from moefast.nn.gate import EntmaxGate
+from moefast.nn.gin import GroupedGIN
+from moefast.nn.linear import GroupedLinear, GroupedMLP
+from moefast.nn.losses import mean_over_pairs
+from moefast.nn.norm import statistics_momentum
+from moefast.ops import aggregate, mask_stats, pool
+from moefast.ops._activate import Activation, activate
+from moefast.ops._plan import GraphPlan, edge_counts
+from moefast.ops._random import edge_noise
+
+PERTURBATION_LOGIT = -2.1972246  # logistic noise falls below this one time in ten
+PERTURBATION_COLUMN = 1 << 30  # of the random stream, apart from the masks' samples
+
+
+class CausalMoE(Method):
+    """K experts that each classify a graph from a subgraph of their choice, and a sparse gate.
+
+    Args:
+        in_channels: the number of float node features, or each categorical column's size.
+        num_classes: at least 2.
+        edge_channels: the same for `edge_attr`; by default edge features are not read.
+        num_environments: with the gate features `full`, the number of values of `env_id`.
+        **options: see docs/causal-moe.md.
+
+    Example:
+        >>> model = CausalMoE(in_channels=768, num_classes=3)
+        >>> out = model(batch)  # .logits, .expert_logits, .gate, .edge_mask, .edge_logits
+        >>> model.loss(out, batch.y).total.backward()
+    """
+
+    Config = CausalMoEConfig
+    uniform_routing: Tensor
+
+    def __init__(
+        self,
+        in_channels: int | Sequence[int],
+        num_classes: int,
+        num_experts: int = 8,
+        hidden_channels: int = 300,
+        num_layers: int = 3,
+        dropout: float = 0.5,
+        keep_rate: float = 0.55,
+        *,
+        edge_channels: int | Sequence[int] | None = None,
+        num_environments: int = 1,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        for name in options:
+            check_choice("option", name, [each.name for each in fields(CausalMoEConfig)])
+        if edge_channels is not None and options.get("self_weight") is None:
+            options["self_weight"] = 1.0  # GINE's, in both recipes
+        self.config = config = CausalMoEConfig(
+            num_experts, hidden_channels, num_layers, dropout, keep_rate, **options
+        )
+        check_at_least(2, num_classes=num_classes)
+        check_at_least(1, num_environments=num_environments)
+        self.in_channels = _features("in_channels", in_channels)
+        self.edge_channels = (
+            None if edge_channels is None else _features("edge_channels", edge_channels)
+        )
+
+        experts, width = num_experts, hidden_channels
+        gin = self.in_channels, width, num_layers, dropout, self.edge_channels, config.self_weight
+        self.encoder = GroupedGIN(1, *gin)
+        self.masker = EdgeMasker(
+            experts,
+            width,
+            config.tau,
+            config.noise,
+            config.symmetric,
+            config.eval_mask,
+            config.eval_samples,
+        )
+        self.experts = GroupedGIN(experts, *gin)
+        self.heads = GroupedMLP(experts, width, width, num_classes)
+        self.gate = EntmaxGate(gate_features.NUM_FEATURES[config.gate_features], alpha=config.alpha)
+        full = config.gate_features == "full"
+        self.label_probe = GroupedLinear(experts, width, num_classes) if full else None
+        self.environment_probe = (
+            GroupedLinear(experts, width, num_environments)
+            if full and num_environments > 1
+            else None
+        )
+        # A tensor, so that it is saved with the weights and can change under a CUDA graph.
+        self.register_buffer("uniform_routing", torch.tensor(False))
+        self._gate_only = False
+
+    @property
+    def warm_up(self) -> bool:
+        """Whether routing is uniform. The gate still learns from its own loss term."""
+        return bool(self.uniform_routing)
+
+    @warm_up.setter
+    def warm_up(self, value: bool) -> None:
+        self.uniform_routing.fill_(value)
+
+    @property
+    def gate_only(self) -> bool:
+        """Whether all but the gate is frozen, and runs as in evaluation."""
+        return self._gate_only
+
+    @gate_only.setter
+    def gate_only(self, value: bool) -> None:
+        self._gate_only = value
+        self.requires_grad_(not value)
+        self.gate.requires_grad_(True)
+        self.train(self.training)
+
+    def train(self, mode: bool = True) -> "CausalMoE":
+        super().train(mode)
+        if self._gate_only:
+            for module in (self.encoder, self.masker, self.experts):
+                module.eval()
+        return self
+
+    def forward(self, batch: Any) -> CausalMoEOutput:
+        batch, plan = read_batch(batch, self.in_channels, self.edge_channels, self.masker.b2)
+        z = self.encoder(batch.x, plan, batch.edge_attr)
+        draws = [self._predict(batch, plan, z, subgraphs) for subgraphs in self.masker(z, plan)]
+        if len(draws) == 1:
+            return draws[0]
+        means: dict[str, Any] = {
+            name: torch.stack([getattr(draw, name) for draw in draws]).mean(0)
+            for name, value in vars(draws[0]).items()
+            if isinstance(value, Tensor)
+        }
+        return replace(draws[0], **means)
+
+    def loss(self, out: CausalMoEOutput, y: Tensor) -> CausalMoELoss:
+        return causal_moe_loss(out, y, self.config)
+
+    def total_epochs(self, epochs: int) -> int:
+        return epochs + self.config.gate_epochs
+
+    def start_epoch(self, epoch: int, epochs: int) -> str:
+        self.gate_only = epoch >= epochs
+        self.warm_up = epoch < min(self.config.warm_up_epochs, epochs)
+        return "gate only" if self.gate_only else "warm-up" if self.warm_up else ""
+
+    def diagnostics(self, out: CausalMoEOutput) -> dict[str, Tensor]:
+        keep_rate, corr = mask_stats(out.edge_mask, out._plan)
+        edges = edge_counts(out._plan)
+        return {
+            "load": out.gate,
+            "keep_rate": keep_rate.where(edges[:, None] > 0, torch.nan),
+            "mask_correlation": mean_over_pairs(corr.abs()).where(edges > 1, torch.nan),
+        }
+
+    def _predict(
+        self, batch: GraphBatch, plan: GraphPlan, z: Activation, subgraphs: Subgraphs
+    ) -> CausalMoEOutput:
+        edge_mask, node_mask, edge_logits = subgraphs
+        seeds = self.experts.draw_seeds(plan.device)
+        vectors, logits = self._run_experts(batch, plan, edge_mask, node_mask, seeds)
+        features = gate_features.output_features(logits.detach())
+
+        label_probe = environment_probe = None
+        if self.label_probe is not None:
+            with torch.no_grad():
+                dropped = _dropped_part(activate(z)[0], plan, edge_mask)
+                perturbed = self._perturbed_logits(batch, plan, subgraphs, seeds)
+                kept_nodes = pool(node_mask[..., None], plan, "sum")[..., 0]
+                kept_edges = mask_stats(edge_mask, plan)[0].T * edge_counts(plan)
+            label_probe = self.label_probe(dropped).to(logits.dtype)
+            environment_entropy = torch.zeros_like(kept_nodes)
+            if self.environment_probe is not None:
+                environment_probe = self.environment_probe(vectors.detach()).to(logits.dtype)
+                environment_entropy = gate_features.entropy(environment_probe.detach())
+            features += [
+                -gate_features.divergence(logits.detach(), perturbed),
+                environment_entropy,
+                gate_features.entropy(label_probe.detach()),
+                kept_nodes.log1p(),
+                kept_edges.log1p(),
+            ]
+
+        probs = self.gate(gate_features.stack(features))
+        routing = probs.masked_fill(self.uniform_routing, 1 / self.config.num_experts)
+        return CausalMoEOutput(
+            logits=(routing.T[..., None] * logits).sum(0),
+            expert_logits=logits,
+            gate=routing,
+            edge_mask=edge_mask,
+            edge_logits=edge_logits,
+            _gate_probs=probs,
+            _label_probe=label_probe,
+            _environment_probe=environment_probe,
+            _batch=batch,
+            _plan=plan,
+        )
+
+    def _run_experts(
+        self,
+        batch: GraphBatch,
+        plan: GraphPlan,
+        edge_mask: Tensor,
+        node_mask: Tensor,
+        seeds: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """Each expert's graph vectors [K, B, H] and logits [K, B, C]."""
+        h = activate(self.experts(batch.x, plan, batch.edge_attr, edge_mask, node_mask, seeds))
+        if self.config.pool_nodes == "all":
+            vectors = pool(h, plan, self.config.pooling)
+        else:
+            vectors = pool(h * node_mask[..., None], plan, "sum")
+            if self.config.pooling == "mean":
+                vectors = vectors / pool(node_mask[..., None], plan, "sum").clamp(min=1)
+        return vectors, self.heads(vectors).to(edge_mask.dtype)
+
+    def _perturbed_logits(
+        self, batch: GraphBatch, plan: GraphPlan, subgraphs: Subgraphs, seeds: Tensor | None
+    ) -> Tensor:
+        """The experts' logits without a tenth of the edges, under the same dropout."""
+        seed, rows = self.masker.noise_keys(plan, None)
+        noise = edge_noise(seed, rows, 1, PERTURBATION_COLUMN, logistic=True)
+        edge_mask = subgraphs.edge_mask * (noise > PERTURBATION_LOGIT)
+        with statistics_momentum(self.experts, 0):
+            return self._run_experts(batch, plan, edge_mask, subgraphs.node_mask, seeds)[1]
+
+
+def _dropped_part(z: Tensor, plan: GraphPlan, edge_mask: Tensor) -> Tensor:
+    """The mean of z [N, H] over the sources of the edges that each expert dropped: [K, B, H]."""
+    dropped = 1 - edge_mask
+    count = pool(aggregate(dropped.new_ones(len(z), 1), plan, dropped), plan, "sum")
+    return pool(aggregate(z, plan, dropped), plan, "sum") / count.clamp(min=1)
+
+
+def _features(name: str, channels: Any) -> int | tuple[int, ...]:
+    sizes = tuple(map(int, channels)) if isinstance(channels, Sequence) else (int(channels),)
+    check_at_least(1, **{name: min(sizes, default=0)})
+    return sizes if isinstance(channels, Sequence) else sizes[0]

@@ -1,0 +1,22 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from moefast.data.graphs import GraphBatch
+from moefast.ops._plan import GraphPlan
+
+
+@dataclass(frozen=True)
+class CausalMoEOutput:
+    logits: Tensor  # [B, C]
+    expert_logits: Tensor  # [K, B, C]
+    gate: Tensor  # [B, K], the routing weights: uniform during warm-up
+    edge_mask: Tensor  # [K, E]
+    edge_logits: Tensor  # [K, E]
+
+    # For the loss.
+    _gate_probs: Tensor  # [B, K], the gate's own answer, also during warm-up
+    _label_probe: Tensor | None  # [K, B, C]
+    _environment_probe: Tensor | None  # [K, B, environments]
+    _batch: GraphBatch
+    _plan: GraphPlan

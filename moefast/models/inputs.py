@@ -1,0 +1,79 @@
+"""Reading a PyG batch, with a clear error for what a model cannot take."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moefast._checks import INDEX_TYPES, check_finite, check_index_type, check_range, check_shape
+from moefast.data.graphs import GraphBatch
+from moefast.nn.gin import Features
+from moefast.ops._plan import GraphPlan
+
+
+def read_batch(
+    batch: Any, in_channels: Features, edge_channels: Features | None, like: Tensor
+) -> tuple[GraphBatch, GraphPlan]:
+    """Check a `Batch` or a single `Data` against a model whose parameters are `like`.
+
+    Edge features are dropped if the model takes none.
+    """
+    validated = isinstance(batch, GraphBatch) and batch.validated
+    read_values = not validated and not torch.compiler.is_compiling()
+    x, edge_index = getattr(batch, "x", None), getattr(batch, "edge_index", None)
+    if x is None or edge_index is None:
+        raise ValueError("the batch needs x and edge_index (x may be ones of shape [N, 1])")
+    _check_features("x", x, "N", in_channels, like, read_values)
+    node_graph = getattr(batch, "batch", None)
+    num_graphs = getattr(batch, "num_graphs", None)
+    plan = GraphPlan(edge_index, x.size(0), node_graph, num_graphs, check=not validated)
+    edge_attr = None
+    if edge_channels is not None:
+        if (edge_attr := getattr(batch, "edge_attr", None)) is None:
+            raise ValueError("the model was built with edge_channels, but the batch has no edge_attr")
+        _check_features("edge_attr", edge_attr, plan.num_edges, edge_channels, like, read_values)
+    return GraphBatch(
+        x=x,
+        edge_index=edge_index,
+        batch=node_graph,
+        y=None,
+        num_graphs=plan.num_graphs,
+        edge_attr=edge_attr,
+        env_id=getattr(batch, "env_id", None),
+        validated=not read_values,
+    ), plan
+
+
+def read_labels(name: str, y: Tensor, logits: Tensor, validated: bool) -> Tensor:
+    """Check one class for each row of `logits` [B, C]; return them as int64 [B]."""
+    graphs, classes = logits.shape
+    check_shape(name, y, (graphs,), (graphs, 1))
+    check_index_type(name, y)
+    if y.device != logits.device:
+        raise ValueError(f"{name} is on {y.device}, but the model is on {logits.device}")
+    if not validated:
+        check_range(name, y, classes)
+    return y.flatten().long()
+
+
+def _check_features(
+    name: str, values: Tensor, rows: int | str, channels: Features, like: Tensor, read_values: bool
+) -> None:
+    check_shape(name, values, (rows, channels if isinstance(channels, int) else len(channels)))
+    if values.device != like.device:
+        raise ValueError(f"{name} is on {values.device}, but the model is on {like.device}")
+    if isinstance(channels, int):
+        if values.dtype in INDEX_TYPES:
+            raise TypeError(
+                f"{name} is {values.dtype}: convert it to float, or build the model with a list "
+                "of each categorical column's size"
+            )
+        if values.dtype != like.dtype and not torch.is_autocast_enabled(like.device.type):
+            raise TypeError(f"{name} is {values.dtype}, but the model is {like.dtype}")
+        if read_values:
+            check_finite(name, values)
+        return
+    check_index_type(f"the categorical {name}", values)
+    if read_values:
+        for column, size in enumerate(channels):
+            check_range(f"column {column} of {name}", values[:, column], size)

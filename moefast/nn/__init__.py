@@ -1,0 +1,1 @@
+"""Layers over K experts, built from the ops."""

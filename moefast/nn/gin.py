@@ -1,0 +1,105 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from moefast.nn.linear import GroupedEmbedding, GroupedLinear, GroupedMLP
+from moefast.nn.norm import GroupedBatchNorm
+from moefast.ops._activate import Activation, activate
+from moefast.ops._aggregate import masked_aggregate
+from moefast.ops._linear import linear
+from moefast.ops._plan import GraphPlan
+from moefast.ops._random import new_seeds
+
+Features = int | Sequence[int]  # a number of float columns, or each categorical column's size
+
+
+class GroupedGINConv(nn.Module):
+    """K GIN convolutions; with edge features, GINE."""
+
+    def __init__(
+        self,
+        num_experts: int,
+        in_channels: int,
+        out_channels: int,
+        edge_channels: Features | None,
+        self_weight: float,
+    ) -> None:
+        super().__init__()
+        self.self_weight = self_weight
+        self.eps = nn.Parameter(torch.zeros(num_experts))
+        self.mlp = GroupedMLP(num_experts, in_channels, out_channels, out_channels)
+        self.edge_encoder: nn.Module | None = None
+        if isinstance(edge_channels, int):
+            self.edge_encoder = GroupedLinear(num_experts, edge_channels, in_channels)
+        elif edge_channels is not None:
+            self.edge_encoder = GroupedEmbedding(num_experts, edge_channels, in_channels)
+        # Sums commute with the first linear layer. Ahead of the sum its input is still sparse.
+        self.project_first = edge_channels is None and in_channels >= out_channels
+
+    def forward(
+        self,
+        x: Tensor | Activation,  # [1 or K, N, F]
+        plan: GraphPlan,
+        edge_attr: Tensor | None = None,
+        edge_weight: Tensor | None = None,
+        node_weight: Tensor | None = None,
+    ) -> Tensor:
+        self_weight = self.self_weight + self.eps
+        if self.project_first:
+            x = linear(x, self.mlp.first.weight)
+            x = masked_aggregate(x, plan, edge_weight, self_weight, None, node_weight)
+            return self.mlp.second(Activation(x, shift=self.mlp.first.bias))
+        if self.edge_encoder is not None and edge_attr is not None:
+            edge_attr = self.edge_encoder(edge_attr[None])
+        x = activate(x).squeeze(0)  # one expert's input is shared by all
+        return self.mlp(masked_aggregate(x, plan, edge_weight, self_weight, edge_attr, node_weight))
+
+
+class GroupedGIN(nn.Module):
+    """K GIN encoders, each layer followed by BatchNorm, ReLU and dropout."""
+
+    def __init__(
+        self,
+        num_experts: int,
+        in_channels: Features,
+        hidden_channels: int,
+        num_layers: int,
+        dropout: float,
+        edge_channels: Features | None = None,
+        self_weight: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.dropout = dropout
+        self.embedding = None
+        if not isinstance(in_channels, int):
+            self.embedding = GroupedEmbedding(num_experts, in_channels, hidden_channels)
+            in_channels = hidden_channels
+        self.convs = nn.ModuleList(
+            GroupedGINConv(num_experts, width, hidden_channels, edge_channels, self_weight)
+            for width in [in_channels] + [hidden_channels] * (num_layers - 1)
+        )
+        self.norms = nn.ModuleList(
+            GroupedBatchNorm(num_experts, hidden_channels, dropout) for _ in range(num_layers)
+        )
+
+    def draw_seeds(self, device: torch.device) -> Tensor | None:
+        """One dropout seed for each layer, or None if nothing is dropped."""
+        return new_seeds(len(self.convs), device) if self.training and self.dropout else None
+
+    def forward(
+        self,
+        x: Tensor,  # [N, F]
+        plan: GraphPlan,
+        edge_attr: Tensor | None = None,
+        edge_weight: Tensor | None = None,  # [K, E]
+        node_weight: Tensor | None = None,  # [K, N], on the input
+        seeds: Tensor | None = None,
+        rows: Tensor | None = None,
+    ) -> Activation:
+        seeds = self.draw_seeds(x.device) if seeds is None else seeds
+        h = x[None] if self.embedding is None else self.embedding(x[None])
+        for layer, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
+            h = conv(h, plan, edge_attr, edge_weight, node_weight if layer == 0 else None)
+            h = norm(h, None if seeds is None else seeds[layer], rows)
+        return h

@@ -1,0 +1,65 @@
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from moefast.ops._activate import Activation
+from moefast.ops._linear import linear
+
+
+def linear_parameter(fan_in: int, *shape: int) -> nn.Parameter:
+    """A weight or bias drawn as `torch.nn.Linear` draws them."""
+    return nn.Parameter(torch.empty(shape).uniform_(-(fan_in**-0.5), fan_in**-0.5))
+
+
+class GroupedLinear(nn.Module):
+    """K linear layers: [1 or K, N, in] -> [K, N, out]."""
+
+    def __init__(self, num_experts: int, in_channels: int, out_channels: int) -> None:
+        super().__init__()
+        self.weight = linear_parameter(in_channels, num_experts, out_channels, in_channels)
+        self.bias = linear_parameter(in_channels, num_experts, out_channels)
+
+    def forward(self, x: Tensor | Activation) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        experts, out_channels, in_channels = self.weight.shape
+        return f"{experts} x ({in_channels} -> {out_channels})"
+
+
+class GroupedMLP(nn.Module):
+    """K times Linear, ReLU, Linear."""
+
+    def __init__(
+        self, num_experts: int, in_channels: int, hidden_channels: int, out_channels: int
+    ) -> None:
+        super().__init__()
+        self.first = GroupedLinear(num_experts, in_channels, hidden_channels)
+        self.second = GroupedLinear(num_experts, hidden_channels, out_channels)
+
+    def forward(self, x: Tensor | Activation) -> Tensor:
+        return self.second(Activation(self.first(x)))
+
+
+class GroupedEmbedding(nn.Module):
+    """K sums of one embedding per field: integers [1, N, fields] -> [K, N, out].
+
+    It is a product with a multi-hot matrix, whose zeros the kernel skips, so its gradient needs
+    no scatter.
+    """
+
+    first_category: Tensor
+
+    def __init__(self, num_experts: int, categories: Sequence[int], out_channels: int) -> None:
+        super().__init__()
+        bounds = [(6 / (size + out_channels)) ** 0.5 for size in categories for _ in range(size)]
+        uniform = torch.empty(num_experts, out_channels, len(bounds)).uniform_(-1, 1)
+        self.weight = nn.Parameter(uniform * torch.tensor(bounds))  # Xavier, field by field
+        first = torch.tensor([0, *accumulate(categories)][:-1])
+        self.register_buffer("first_category", first, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        multi_hot = self.weight.new_zeros(1, x.size(1), self.weight.size(2))
+        return linear(multi_hot.scatter_(2, x + self.first_category, 1), self.weight)

@@ -1,0 +1,93 @@
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moefast._checks import check_shape
+from moefast.ops._kernel_op import choose_kernels, empty, kernel_op, register_gradient, widen
+from moefast.reference import activate as reference
+
+
+class Activation(NamedTuple):
+    """`dropout(ReLU((x - mean) * rstd * gain + shift))`, not yet computed.
+
+    `linear` computes it block by block and skips its zeros; `activate` writes it out. Either way
+    only x is kept for the backward pass.
+    """
+
+    x: Tensor  # [K, N, F]
+    mean: Tensor | None = None  # these four: [K, F]
+    rstd: Tensor | None = None
+    gain: Tensor | None = None
+    shift: Tensor | None = None
+    seed: Tensor | None = None  # [1], if there is dropout
+    dropout: float = 0.0
+    batch_stats: bool = False  # mean and rstd come from moments(x, rows), and pass on its gradient
+    rows: Tensor | None = None  # [1], the number of rows ahead of the padding
+
+
+def kernel_arguments(activation: Activation) -> tuple[str, tuple[Any, ...]]:
+    """Check an activation; return its kernel table and its fields as kernels take them."""
+    x = activation.x
+    check_shape("x", x, ("K", "N", "F"))
+    columns = dict(zip(Activation._fields[1:5], activation[1:5], strict=True))
+    for name, tensor in columns.items():
+        if tensor is not None:
+            check_shape(name, tensor, (x.size(0), x.size(2)))
+    kernels = choose_kernels(x.device, x=x, gain=activation.gain, shift=activation.shift)
+    return kernels, (widen(x), *map(widen, columns.values()), *activation[5:])
+
+
+def activate(x: Tensor | Activation) -> Tensor:
+    if isinstance(x, Tensor):
+        return x
+    kernels, arguments = kernel_arguments(x)
+    out = _activate(kernels, *arguments) if kernels else reference.activate(*arguments[:7])
+    return out.to(x.x.dtype)
+
+
+def activation_gradients(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Room for the gradients of x, gain and shift."""
+    shape, dtype = (x.size(0), x.size(2)), torch.float32
+    return empty(x, *x.shape), empty(x, *shape, dtype=dtype), empty(x, *shape, dtype=dtype)
+
+
+@kernel_op
+def _activate(
+    kernels: str,
+    x: Tensor,
+    mean: Tensor | None,
+    rstd: Tensor | None,
+    gain: Tensor | None,
+    shift: Tensor | None,
+    seed: Tensor | None,
+    dropout: float,
+    batch_stats: bool,
+    count: Tensor | None,
+) -> Tensor:
+    return empty(x, *x.shape)
+
+
+@kernel_op
+def _activate_backward(
+    kernels: str,
+    grad: Tensor,
+    x: Tensor,
+    mean: Tensor | None,
+    rstd: Tensor | None,
+    gain: Tensor | None,
+    shift: Tensor | None,
+    seed: Tensor | None,
+    dropout: float,
+    batch_stats: bool,
+    count: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return activation_gradients(x)
+
+
+def _gradients(_: Any, grads: tuple[Tensor], kernels: str, *inputs: Any) -> dict[int, Tensor]:
+    grad_x, grad_gain, grad_shift = _activate_backward(kernels, *grads, *inputs)
+    return {1: grad_x, 4: grad_gain, 5: grad_shift}
+
+
+register_gradient(_activate, _gradients)

@@ -1,0 +1,142 @@
+from typing import Any
+
+from torch import Tensor
+
+from moefast._checks import check_choice, check_shape
+from moefast.ops._kernel_op import (
+    REDUCTIONS,
+    choose_kernels,
+    empty,
+    kernel_op,
+    register_gradient,
+    widen,
+)
+from moefast.ops._plan import GraphPlan, adjacency, check_plan
+from moefast.reference import aggregate as reference
+
+
+def aggregate(
+    x: Tensor,
+    plan: GraphPlan,
+    edge_weight: Tensor | None = None,
+    self_weight: Tensor | None = None,
+    *,
+    reduce: str = "sum",
+    edge_attr: Tensor | None = None,
+) -> Tensor:
+    """Pass messages along the edges, for K experts at once.
+
+    `out[k, v] = self_weight[k] * x[k, v] + reduce over s→v of edge_weight[k, sv] * message`,
+    where the message is `x[k, s]`, or `ReLU(x[k, s] + edge_attr[k, sv])`.
+
+    Args:
+        x: [N, F], shared by the experts, or [K, N, F].
+        plan: the batch's edges.
+        edge_weight: [K, E]; by default ones. An edge of weight 0 still gets its gradient.
+        self_weight: [K]; by default zeros.
+        reduce: "sum", "mean" (over the incoming edges, whatever their weights) or "max".
+        edge_attr: [E, F] or [K, E, F].
+
+    Returns:
+        [K, N, F], with K = 1 if no argument has an expert dimension.
+    """
+    return masked_aggregate(x, plan, edge_weight, self_weight, edge_attr, None, reduce)
+
+
+def masked_aggregate(
+    x: Tensor,
+    plan: GraphPlan,
+    edge_weight: Tensor | None,
+    self_weight: Tensor | None,
+    edge_attr: Tensor | None,
+    node_weight: Tensor | None,
+    reduce: str = "sum",
+) -> Tensor:
+    """`aggregate` of x scaled by `node_weight` [K, N], which gets no gradient."""
+    check_plan(plan)
+    check_choice("reduce", reduce, REDUCTIONS)
+    nodes, edges = plan.num_nodes, plan.num_edges
+    check_shape("x", x, (nodes, "F"), ("K", nodes, "F"))
+    width = x.size(-1)
+    experts: int | str = x.size(0) if x.dim() == 3 else "K"
+    for name, tensor, shape in (
+        ("edge_weight", edge_weight, (edges,)),
+        ("self_weight", self_weight, ()),
+        ("node_weight", node_weight, (nodes,)),
+    ):
+        if tensor is not None:
+            check_shape(name, tensor, (experts, *shape))
+            experts = tensor.size(0)
+    if edge_attr is not None:
+        check_shape("edge_attr", edge_attr, (edges, width), (experts, edges, width))
+        edge_attr = edge_attr if edge_attr.dim() == 3 else edge_attr[None]
+    if experts == 0 or (edge_attr is not None and len(edge_attr) == 0):
+        raise ValueError("there must be at least one expert, got K = 0")
+    operands = {
+        "x": x if x.dim() == 3 else x[None],
+        "edge_weight": edge_weight,
+        "self_weight": self_weight,
+        "edge_attr": edge_attr,
+        "node_weight": node_weight,
+    }
+    kernels = choose_kernels(plan.device, **operands)
+    inputs: list[Any] = [widen(tensor) for tensor in operands.values()]
+    if kernels:
+        out = _aggregate(kernels, *inputs, *adjacency(plan), REDUCTIONS.index(reduce))
+    else:
+        out = reference.aggregate(*inputs, *adjacency(plan)[:2], reduce)  # type: ignore[call-arg]
+    return out.to(x.dtype)
+
+
+@kernel_op
+def _aggregate(
+    kernels: str,
+    x: Tensor,
+    edge_weight: Tensor | None,
+    self_weight: Tensor | None,
+    edge_attr: Tensor | None,
+    node_weight: Tensor | None,
+    source: Tensor,
+    target: Tensor,
+    in_ptr: Tensor,
+    in_edge: Tensor,
+    out_ptr: Tensor,
+    out_edge: Tensor,
+    reduce: int,
+) -> Tensor:
+    operands = (x, edge_weight, self_weight, edge_attr, node_weight)
+    return empty(x, max(t.size(0) for t in operands if t is not None), *x.shape[1:])
+
+
+@kernel_op
+def _aggregate_backward(
+    kernels: str,
+    grad: Tensor,
+    x: Tensor,
+    edge_weight: Tensor | None,
+    self_weight: Tensor | None,
+    edge_attr: Tensor | None,
+    node_weight: Tensor | None,
+    source: Tensor,
+    target: Tensor,
+    in_ptr: Tensor,
+    in_edge: Tensor,
+    out_ptr: Tensor,
+    out_edge: Tensor,
+    reduce: int,
+    wanted: int,  # one bit for each result
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def result(bit: int, tensor: Tensor | None) -> Tensor:
+        return empty(tensor, *tensor.shape) if tensor is not None and wanted & bit else empty(x, 0)
+
+    return result(1, x), result(2, edge_weight), result(4, self_weight), result(8, edge_attr)
+
+
+def _gradients(
+    needed: tuple[bool, ...], grads: tuple[Tensor], kernels: str, *inputs: Any
+) -> dict[int, Tensor]:
+    wanted = sum(need << bit for bit, need in enumerate(needed[1:5]))
+    return dict(enumerate(_aggregate_backward(kernels, *grads, *inputs, wanted), start=1))
+
+
+register_gradient(_aggregate, _gradients)

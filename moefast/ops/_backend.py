@@ -1,0 +1,116 @@
+"""Which back end runs an op, and why."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moefast._checks import check_choice
+
+BACKENDS = ("reference", "cpu")
+
+try:
+    native: Any = import_module("moefast._C")
+    _load_error = ""
+except ImportError as error:
+    native = None
+    _load_error = f"the compiled extension cannot be loaded ({error})"
+
+
+class Backend(NamedTuple):
+    name: str
+    reason: str
+    kernels: str = ""  # the key of its kernel table; empty for the reference
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.reason})"
+
+
+class _Request(threading.local):
+    def __init__(self) -> None:
+        self.name: str | None = None
+        self.instruction_set: str | None = None
+
+
+_request = _Request()
+_warned: set[str] = set()
+
+
+def instruction_sets() -> list[str]:
+    """Those that this processor can run, fastest first."""
+    return list(native.targets) if native else []
+
+
+def kernel_table(kernels: str) -> Mapping[str, Callable[..., None]]:
+    return native.targets[kernels]
+
+
+@contextmanager
+def use_backend(name: str, *, instruction_set: str | None = None) -> Iterator[None]:
+    """Run this thread's ops on one back end, or fail: a requested back end never falls back.
+
+    A backward pass runs where its forward pass did. `instruction_set` forces a slower one of
+    the "cpu" back end, such as "portable".
+    """
+    check_choice("back end", name, BACKENDS)
+    if name == "cpu" and native is None:
+        raise RuntimeError(f"back end 'cpu' is unavailable: {_load_error}")
+    if instruction_set is not None:
+        if name != "cpu":
+            raise ValueError("instruction_set applies only to the back end 'cpu'")
+        check_choice("instruction set for this processor", instruction_set, instruction_sets())
+    previous = _request.name, _request.instruction_set
+    _request.name, _request.instruction_set = name, instruction_set
+    try:
+        yield
+    finally:
+        _request.name, _request.instruction_set = previous
+
+
+def backend_for(tensor: Tensor) -> Backend:
+    """The back end that ops would use for tensors like this one: its `name` and `reason`."""
+    return _resolve(tensor.device.type, tensor.dtype, _request.name, _request.instruction_set)
+
+
+def empty_cache() -> None:
+    """Give the buffers that the CPU kernels keep for reuse back to the system."""
+    if native:
+        native.empty_cache()
+
+
+def _resolve(
+    device: str, dtype: torch.dtype, name: str | None, instruction_set: str | None
+) -> Backend:
+    if name == "reference":
+        return Backend("reference", "requested")
+    if dtype == torch.float64:
+        obstacle = "the kernels do not take float64"
+    elif device != "cpu":
+        obstacle = f"no kernels run on the device {device!r}"
+    elif native is None:
+        obstacle = _load_error
+    else:
+        instruction_set = instruction_set or instruction_sets()[0]
+        return Backend("cpu", f"C++ kernels, {instruction_set}", instruction_set)
+    if name is not None:
+        raise RuntimeError(f"back end {name!r} was requested, but {obstacle}")
+    return Backend("reference", obstacle)
+
+
+@torch.compiler.assume_constant_result
+def _kernels(device: str, dtype: torch.dtype, name: str | None, instruction_set: str | None) -> str:
+    backend = _resolve(device, dtype, name, instruction_set)
+    if name is None and not backend.kernels and backend.reason not in _warned:
+        _warned.add(backend.reason)
+        warnings.warn(f"moefast runs on its slow reference: {backend.reason}", stacklevel=4)
+    return backend.kernels
+
+
+def kernels_for(tensor: Tensor) -> str:
+    """The key of the kernel table for an op on `tensor`; empty if the reference must run."""
+    return _kernels(tensor.device.type, tensor.dtype, _request.name, _request.instruction_set)

@@ -1,0 +1,84 @@
+from typing import Any
+
+from torch import Tensor
+
+from moefast._checks import check_shape
+from moefast.ops._activate import Activation, activate, activation_gradients, kernel_arguments
+from moefast.ops._kernel_op import choose_kernels, empty, kernel_op, register_gradient, widen
+from moefast.reference import linear as reference
+
+
+def linear(x: Tensor | Activation, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """K linear layers: x [K, N, in], weight [K, out, in], bias [K, out] -> [K, N, out].
+
+    A tensor x may also be [1, N, in], shared by the experts.
+    """
+    rectify = isinstance(x, Activation)
+    activation = x if isinstance(x, Activation) else Activation(x)
+    kernels, arguments = kernel_arguments(activation)
+    rows = activation.x
+    experts = rows.size(0) if rectify or rows.size(0) != 1 else "K"
+    check_shape("weight", weight, (experts, "out", rows.size(2)))
+    if bias is not None:
+        check_shape("bias", bias, tuple(weight.shape[:2]))
+    choose_kernels(rows.device, x=rows, weight=weight, bias=bias)
+    if kernels:
+        out = _linear(kernels, *arguments, rectify, widen(weight), widen(bias))
+    else:
+        out = reference.linear(widen(activate(x)), widen(weight), widen(bias))
+    return out.to(rows.dtype)
+
+
+@kernel_op
+def _linear(
+    kernels: str,
+    x: Tensor,
+    mean: Tensor | None,
+    rstd: Tensor | None,
+    gain: Tensor | None,
+    shift: Tensor | None,
+    seed: Tensor | None,
+    dropout: float,
+    batch_stats: bool,
+    count: Tensor | None,
+    rectify: bool,
+    weight: Tensor,
+    bias: Tensor | None,
+) -> Tensor:
+    return empty(x, weight.size(0), x.size(1), weight.size(1))
+
+
+@kernel_op
+def _linear_backward(
+    kernels: str,
+    grad: Tensor,
+    x: Tensor,
+    mean: Tensor | None,
+    rstd: Tensor | None,
+    gain: Tensor | None,
+    shift: Tensor | None,
+    seed: Tensor | None,
+    dropout: float,
+    batch_stats: bool,
+    count: Tensor | None,
+    rectify: bool,
+    weight: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of x, gain and shift (if `rectify`), and of the weight and the bias."""
+    ahead = activation_gradients(x) if rectify else (empty(x, 0), empty(x, 0), empty(x, 0))
+    return *ahead, empty(weight, *weight.shape), empty(weight, *weight.shape[:2])
+
+
+def _gradients(
+    needed: tuple[bool, ...], grads: tuple[Tensor], kernels: str, *inputs: Any
+) -> dict[int, Tensor]:
+    (grad,), (x, *_, rectify, weight, _) = grads, inputs
+    results = _linear_backward(kernels, grad, *inputs[:-1])
+    found = dict(zip((1, 4, 5, 11, 12), results, strict=True))
+    if needed[1] and not rectify:  # zeros in a caller's tensor still need their gradient
+        grad_x = grad @ weight.to(grad.dtype)
+        found[1] = grad_x if len(x) == len(grad) else grad_x.sum(0, keepdim=True)
+    return found
+
+
+register_gradient(_linear, _gradients)

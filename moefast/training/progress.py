@@ -1,0 +1,43 @@
+"""A progress bar on a terminal, and one line an epoch anywhere."""
+
+from tqdm import tqdm
+
+from moefast.training.metrics import History
+
+
+class Progress:
+    def __init__(self, seed: int, history: History, epochs: int, steps: int) -> None:
+        self.seed, self.history, self.epochs = seed, history, epochs
+        if history:
+            print(f"seed {seed}: resuming after epoch {len(history)} of {epochs}", flush=True)
+        self.bar = tqdm(
+            desc=f"seed {seed}",
+            total=epochs * steps,
+            initial=len(history) * steps,
+            unit="step",
+            smoothing=0,  # the plain average, so that the time left includes evaluation
+            leave=False,
+            disable=None,
+        )
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.bar.close()
+
+    def end_step(self) -> None:
+        self.bar.update()
+
+    def end_epoch(self) -> None:
+        record = self.history[-1]
+        seconds = sum(each["seconds"] for each in self.history) / len(self.history)
+        scores = "  ".join(f"{k} {v:.1%}" for k, v in record["scores"].items() if k.endswith("val"))
+        line = (
+            f"seed {self.seed}  epoch {record['epoch']:>{len(str(self.epochs))}}/{self.epochs}  "
+            f"loss {record['loss']['total']:.3f}  {scores}  "
+            f"{tqdm.format_interval(seconds * (self.epochs - record['epoch']))} left  "
+            f"{record['stage']}"
+        )
+        with tqdm.external_write_mode():
+            print(line.rstrip(), flush=True)
