@@ -67,7 +67,9 @@ def edge_masks(z, edge_index, scorers, noise=None):
 def mask_stats(masks, edge_graph, num_graphs):
     keep_rate = scatter(masks.T, edge_graph, 0, num_graphs, "mean")
     centered = masks.T - keep_rate[edge_graph]
-    covariance = scatter(centered[:, :, None] * centered[:, None], edge_graph, 0, num_graphs, "mean")
+    covariance = scatter(
+        centered[:, :, None] * centered[:, None], edge_graph, 0, num_graphs, "mean"
+    )
     variance = covariance.diagonal(dim1=1, dim2=2)
     rstd = variance.clamp(min=1e-12).rsqrt() * (variance > 1e-12)
     return keep_rate, covariance * rstd[:, :, None] * rstd[:, None]

@@ -38,7 +38,8 @@ class TorchReader {
     for (size_t d = 0; d < shape.size(); ++d) {
       empty |= (argument.array.shape[d] = shape[d].cast<int64_t>()) == 0;
     }
-    if (!empty) argument.array.data = reinterpret_cast<void**>(value.attr(data_ptr_)().cast<uintptr_t>());
+    if (!empty)
+      argument.array.data = reinterpret_cast<void**>(value.attr(data_ptr_)().cast<uintptr_t>());
     return argument;
   }
 

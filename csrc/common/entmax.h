@@ -23,6 +23,17 @@ MOEFAST_HOST_DEVICE float entmax_exponent(double alpha) {
 // The factor on s_k in w_k.
 MOEFAST_HOST_DEVICE float entmax_slope(float a, float t) { return fminf(a * expf(-a * t), 1e38f); }
 
+// One score's probability at t, which is also added to `sums`.
+MOEFAST_HOST_DEVICE float entmax_term(float score, float a, float t, EntmaxSums& sums) {
+  const float step = score * entmax_slope(a, t);
+  if (!(step > -1)) return 0;
+  const float w = 1 + step, p = expf(t + log1pf(step) / a);
+  sums.p += p;
+  sums.p_over_w += p / w;
+  sums.p_over_w2 += p / (w * w);
+  return p;
+}
+
 // Halley steps inside a bisection bracket. `sums(t)` sums over the row's support; its last call
 // is at the root, and its sum of p is returned.
 template <class Sums>

@@ -105,8 +105,9 @@ inline void share_among_ties(const Messages& messages, In grad, int threads, Out
 // Walks each node's outgoing edges. Gradients that are absent are not computed.
 inline void aggregate_backward(In grad, In x, In edge_weight, In self_weight, In edge_attr,
                                In node_weight, Index source, Index target, Index in_ptr,
-                               Index in_edge, Index out_ptr, Index out_edge, int reduce, int /*wanted*/, Out grad_x,
-                               Out grad_edge_weight, Out grad_self_weight, Out grad_edge_attr) {
+                               Index in_edge, Index out_ptr, Index out_edge, int reduce,
+                               int /*wanted*/, Out grad_x, Out grad_edge_weight,
+                               Out grad_self_weight, Out grad_edge_attr) {
   const int64_t experts = grad.shape[0], nodes = grad.shape[1], width = grad.shape[2];
   const Messages messages{x, edge_weight, edge_attr, node_weight, source, in_ptr, in_edge};
   const int threads = threads_for(experts * (nodes + source.shape[0]) * (width + kLanes));
@@ -125,7 +126,8 @@ inline void aggregate_backward(In grad, In x, In edge_weight, In self_weight, In
       const float scale = messages.scale(k, v);
       float* grad_own = grad_x ? grad_x.row(k, v) : nullptr;
       if (grad_own && (k == 0 || x.shape[0] > 1)) fill(grad_own, width, 0);
-      if (grad_own && self_weight) add_scaled(grad.row(k, v), self_weight[k] * scale, width, grad_own);
+      if (grad_own && self_weight)
+        add_scaled(grad.row(k, v), self_weight[k] * scale, width, grad_own);
       if (grad_self_weight) self_sum += scale * dot(grad.row(k, v), x.row(k, v), width);
 
       for (int64_t i = out_ptr[v]; i < out_ptr[v + 1]; ++i) {
@@ -135,7 +137,8 @@ inline void aggregate_backward(In grad, In x, In edge_weight, In self_weight, In
         const Message message = messages.along(k, e);
         if (reduce != kMax && !edge_attr) {
           const float* g = grad.row(k, d);
-          if (grad_edge_weight) grad_edge_weight.row(k)[e] = share * scale * dot(g, message.x, width);
+          if (grad_edge_weight)
+            grad_edge_weight.row(k)[e] = share * scale * dot(g, message.x, width);
           if (grad_own && w != 0) add_scaled(g, w * share * scale, width, grad_own);
           continue;
         }
@@ -160,7 +163,8 @@ inline void aggregate_backward(In grad, In x, In edge_weight, In self_weight, In
   };
 
   // A gradient that the experts share is summed by one thread, expert after expert.
-  const bool shares = (grad_x && x.shape[0] < experts) || (grad_edge_attr && edge_attr.shape[0] < experts);
+  const bool shares =
+      (grad_x && x.shape[0] < experts) || (grad_edge_attr && edge_attr.shape[0] < experts);
   const int64_t parts = blocks.per_expert(), tasks = shares ? parts : blocks.count();
   parallel_for(tasks, threads, [&](int64_t task, int) {
     for (; task < blocks.count(); task += tasks) run_block(task);

@@ -70,7 +70,8 @@ inline void edge_mask_backward(In grad, In projected, In b1, In w2, Index source
 
   // The gradient of one node's projection for one end, summed over the edges at that end.
   const auto gather = [&](auto end, int64_t v, int64_t k, float* w2_sum) {
-    const Index &ptr = end == kSource ? out_ptr : in_ptr, &edge = end == kSource ? out_edge : in_edge;
+    const Index &ptr = end == kSource ? out_ptr : in_ptr,
+                &edge = end == kSource ? out_edge : in_edge;
     const Index& neighbour = end == kSource ? target : source;
     const float *own = projection(projected, v, k, end), *bias = b1.row(k), *weight = w2.row(k);
     float* total = projection(grad_projected, v, k, end);

@@ -17,24 +17,27 @@ inline void entmax_row(const float* scores, int64_t width, float a, float* p) {
 
   const auto sums = [=](float t) {
     const float slope = entmax_slope(a, t);
-    Vec total{}, first{}, second{};
+    ExactSum total;
+    Vec first{}, second{};
     for_vectors(width, [&](auto at) {
       const Vec step = at.valid_or((at.get(scores) - top) * slope, -1);
       const Mask support = step > -1;
       const Vec w = where(support, step + 1, splat(1));
       const Vec value = where(support, exp(t + log(w, where(support, step)) / a));
       at.set(p, value);
-      total += value;
+      total.add(value);
       first += value / w;
       second += value / (w * w);
     });
-    return EntmaxSums{sum(total), sum(first), sum(second)};
+    return EntmaxSums{static_cast<float>(total.value()), sum(first), sum(second)};
   };
   const float total = solve_entmax(a, static_cast<float>(width), sums);
   for_vectors(width, [=](auto at) { at.set(p, at.get(p) / total); });
 }
 
-inline Blocks entmax_blocks(In rows) { return {1, rows.shape[0], ceil_div(256, rows.shape[1] + 1)}; }
+inline Blocks entmax_blocks(In rows) {
+  return {1, rows.shape[0], ceil_div(256, rows.shape[1] + 1)};
+}
 
 inline void entmax(In scores, double alpha, Out p) {
   const int64_t width = scores.shape[1];
@@ -54,15 +57,15 @@ inline void entmax_backward(In grad, In p, double alpha, Out grad_scores) {
     for (int64_t row = blocks[task].begin, end = blocks[task].end; row < end; ++row) {
       const float *g = grad.row(row), *probability = p.row(row);
       float* out = grad_scores.row(row);
-      Vec total{}, weighted{};
+      ExactSum total, weighted;
       for_vectors(width, [&](auto at) {
         const Vec value = at.get(probability);
         const Vec r = where(value > 0, exp(power * log(value, value - 1)), value);
         at.set(out, r);
-        total += r;
-        weighted += where(r != 0, r * at.get(g));
+        total.add(r);
+        weighted.add(where(r != 0, r * at.get(g)));
       });
-      const float mean = sum(weighted) / sum(total);
+      const float mean = static_cast<float>(weighted.value() / total.value());
       for_vectors(width, [=](auto at) {
         at.set(out, where(at.get(out) != 0, at.get(out) * (at.get(g) - mean)));
       });

@@ -26,7 +26,8 @@ struct Partition {
     const int64_t base = task / parts * blocks.per_expert();
     const int64_t first = base + task % parts * blocks_per_part;
     const int64_t end = std::min(first + blocks_per_part, base + blocks.per_expert());
-    for (int64_t id = first; id < end; ++id) body(id, blocks[id], id + 1 < end ? blocks[id + 1] : Block{});
+    for (int64_t id = first; id < end; ++id)
+      body(id, blocks[id], id + 1 < end ? blocks[id + 1] : Block{});
   }
 };
 
@@ -193,7 +194,9 @@ class BlockGradients {
                                   std::min(kWord, input_.width - first)};
           float* sums = packed + tiling_.begin(t) * input_.width + first * stride;
           const float* tile = grad_tile(thread, t) + r * stride;
-          with_vectors(stride, [&](auto v) { multiply_tile<v>(sparse, tile, {sums, stride, sums, stride}, ahead); });
+          with_vectors(stride, [&](auto v) {
+            multiply_tile<v>(sparse, tile, {sums, stride, sums, stride}, ahead);
+          });
         }
       }
     }
@@ -258,7 +261,8 @@ inline void linear_backward(In grad, In x, In mean, In rstd, In gain, In shift, 
       gradients.read(grad, block, thread, bias_sums[id]);
       gradients.add_weight_gradient(block, thread, weight_sums[task], ahead);
       if (!rectify) return;
-      gradients.sample_input_gradient(weights, block, thread, grad_x.row(block.expert, block.begin));
+      gradients.sample_input_gradient(weights, block, thread,
+                                      grad_x.row(block.expert, block.begin));
       fill(activation_sums[id], 2 * width, 0);
       for (int64_t r = 0; r < block.size(); ++r) {
         float* row = grad_x.row(block.expert, block.begin + r);

@@ -69,8 +69,9 @@ inline void mask_stats_backward(In grad_keep_rate, In grad_corr, In mask, In kee
       gather_centered(mask, edges + first, count, keep_rate.row(graph), centered);
       for (int i = 0; i < experts; ++i) {
         for (int j = 0; j < experts; ++j) {
-          weight[j] = scale[i] * scale[j] *
-                      correlation_weight(grad_corr.row(graph, 0), corr.row(graph, 0), experts, i, j);
+          weight[j] =
+              scale[i] * scale[j] *
+              correlation_weight(grad_corr.row(graph, 0), corr.row(graph, 0), experts, i, j);
         }
         for (int64_t c = 0; c < count; c += kLanes) {
           Vec g = splat(grad_keep_rate.row(graph)[i]);

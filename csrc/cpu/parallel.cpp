@@ -46,7 +46,7 @@ void run_tasks(int64_t tasks, int threads, void (*run)(const void*, int64_t, int
   threads = static_cast<int>(std::min<int64_t>(threads, tasks));
   if (threads <= 1) return work(0);
 #if defined(_OPENMP)
-  // Always the whole team: libgomp ends and restarts threads whenever its size changes.
+    // Always the whole team: libgomp ends and restarts threads whenever its size changes.
 #pragma omp parallel num_threads(allowed_threads)
   if (omp_get_thread_num() < threads) work(omp_get_thread_num());
 #else

@@ -37,9 +37,12 @@ inline void plan(Array<const int64_t> edge_index, Array<const int64_t> batch, In
     source[e] = static_cast<int32_t>(s);
     target[e] = static_cast<int32_t>(d);
   }
-  group_by(edges, [&](int64_t e) { return target[e]; }, in_ptr, in_edge);
-  group_by(edges, [&](int64_t e) { return source[e]; }, out_ptr, out_edge);
-  group_by(edges, [&](int64_t e) { return node_graph[source[e]]; }, edge_ptr, graph_edge);
+  group_by(
+      edges, [&](int64_t e) { return target[e]; }, in_ptr, in_edge);
+  group_by(
+      edges, [&](int64_t e) { return source[e]; }, out_ptr, out_edge);
+  group_by(
+      edges, [&](int64_t e) { return node_graph[source[e]]; }, edge_ptr, graph_edge);
   group_by(nodes, [&](int64_t v) { return node_graph[v]; }, node_ptr, {});
 }
 

@@ -11,24 +11,26 @@ constexpr int64_t kGraphsPerTask = 8;
 inline void pool(In x, Index node_ptr, int reduce, Out out) {
   const int64_t width = x.shape[2];
   const Blocks blocks{out.shape[0], out.shape[1], kGraphsPerTask};
-  parallel_for(blocks.count(), threads_for(x.shape[0] * x.shape[1] * width), [&](int64_t task, int) {
-    const auto [k, begin, end] = blocks[task];
-    for (int64_t graph = begin; graph < end; ++graph) {
-      const int64_t size = node_ptr[graph + 1] - node_ptr[graph];
-      float* total = out.row(k, graph);
-      fill(total, width, reduce == kMax && size ? -kInfinity : 0);
-      for (int64_t v = node_ptr[graph]; v < node_ptr[graph + 1]; ++v) {
-        const float* row = x.row(k, v);
-        for_vectors(width, [=](auto at) {
-          const Vec value = at.get(row), so_far = at.get(total);
-          at.set(total, reduce == kMax ? maximum(value, so_far) : value + so_far);
-        });
-      }
-      if (reduce == kMean && size) {
-        for_vectors(width, [=](auto at) { at.set(total, at.get(total) / static_cast<float>(size)); });
-      }
-    }
-  });
+  parallel_for(
+      blocks.count(), threads_for(x.shape[0] * x.shape[1] * width), [&](int64_t task, int) {
+        const auto [k, begin, end] = blocks[task];
+        for (int64_t graph = begin; graph < end; ++graph) {
+          const int64_t size = node_ptr[graph + 1] - node_ptr[graph];
+          float* total = out.row(k, graph);
+          fill(total, width, reduce == kMax && size ? -kInfinity : 0);
+          for (int64_t v = node_ptr[graph]; v < node_ptr[graph + 1]; ++v) {
+            const float* row = x.row(k, v);
+            for_vectors(width, [=](auto at) {
+              const Vec value = at.get(row), so_far = at.get(total);
+              at.set(total, reduce == kMax ? maximum(value, so_far) : value + so_far);
+            });
+          }
+          if (reduce == kMean && size) {
+            for_vectors(width,
+                        [=](auto at) { at.set(total, at.get(total) / static_cast<float>(size)); });
+          }
+        }
+      });
 }
 
 // Only max reads `x` and `out`: it divides the gradient among the nodes that tie.

@@ -1,4 +1,4 @@
-// exp and log on vectors, to about one unit in the last place.
+// Sums, exp and log on vectors, to about one unit in the last place.
 #pragma once
 
 #include "cpu/simd.h"
@@ -6,6 +6,18 @@
 namespace moefast::MOEFAST_TARGET {
 
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;  // n * kLn2High is exact
+
+// A sum in double precision, for terms of very different sizes.
+class ExactSum {
+ public:
+  MOEFAST_INLINE void add(Vec v) {
+    for (int i = 0; i < kLanes; ++i) lanes_[i] += v[i];
+  }
+  MOEFAST_INLINE double value() const { return std::accumulate(lanes_, lanes_ + kLanes, 0.0); }
+
+ private:
+  double lanes_[kLanes] = {};
+};
 
 // Zero below -87, and capped at exp(88).
 MOEFAST_INLINE Vec exp(Vec x) {

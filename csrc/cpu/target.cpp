@@ -55,7 +55,8 @@ MOEFAST_PRAGMA(GCC target(MOEFAST_FEATURES))
 
 namespace moefast::MOEFAST_TARGET {
 
-#define MOEFAST_KERNEL(name) Kernel{#name, run<name>}
+#define MOEFAST_KERNEL(name) \
+  Kernel { #name, run < name> }
 #define MOEFAST_WITH_BACKWARD(name) MOEFAST_KERNEL(name), MOEFAST_KERNEL(name##_backward)
 
 Target target() {

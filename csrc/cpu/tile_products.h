@@ -45,7 +45,8 @@ struct Sums {
   int64_t to_stride;
 
   Sums at(int64_t row, int64_t column) const {
-    return {from + row * from_stride + column, from_stride, to + row * to_stride + column, to_stride};
+    return {from + row * from_stride + column, from_stride, to + row * to_stride + column,
+            to_stride};
   }
 };
 

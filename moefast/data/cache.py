@@ -8,6 +8,7 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 from torch import Tensor
 
+from moefast._checks import check_range
 from moefast._storage import read_tensors, write_tensors
 from moefast.data.graphs import Graphs
 
@@ -38,6 +39,8 @@ def cached(key: str, num_classes: int, build: Callable[[], Built]) -> Built:
         splits = {name.removeprefix(_SPLIT): tensors.pop(name) for name in names}
         graphs = Graphs(**tensors)
         graphs.validate(num_classes)
+        for name, index in splits.items():
+            check_range(f"the split {name}", index, len(graphs))
     except ValueError as error:
         raise ValueError(f"{error}; delete {path} to build it again") from error
     return graphs, splits

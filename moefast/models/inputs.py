@@ -30,7 +30,9 @@ def read_batch(
     edge_attr = None
     if edge_channels is not None:
         if (edge_attr := getattr(batch, "edge_attr", None)) is None:
-            raise ValueError("the model was built with edge_channels, but the batch has no edge_attr")
+            raise ValueError(
+                "the model was built with edge_channels, but the batch has no edge_attr"
+            )
         _check_features("edge_attr", edge_attr, plan.num_edges, edge_channels, like, read_values)
     return GraphBatch(
         x=x,

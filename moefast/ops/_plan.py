@@ -1,6 +1,7 @@
 """A batch's edges, sorted once for all the ops that follow."""
 
 import copy
+import operator
 
 import torch
 from torch import Tensor
@@ -36,8 +37,8 @@ class GraphPlan:
     ) -> None:
         check_shape("edge_index", edge_index, (2, "E"))
         check_index_type("edge_index", edge_index)
-        _check_size("num_nodes", num_nodes)
-        _check_size("the number of edges", edge_index.size(1))
+        num_nodes = _size("num_nodes", num_nodes)
+        _size("the number of edges", edge_index.size(1))
         if batch is not None:
             check_shape("batch", batch, (num_nodes,))
             check_index_type("batch", batch)
@@ -47,7 +48,7 @@ class GraphPlan:
                 )
         if num_graphs is None:
             num_graphs = 1 if batch is None else max(int(batch.max()) + 1, 0) if num_nodes else 0
-        _check_size("num_graphs", num_graphs)
+        num_graphs = _size("num_graphs", num_graphs)
 
         self.num_nodes, self.num_edges, self.num_graphs = num_nodes, edge_index.size(1), num_graphs
         self.device = edge_index.device
@@ -132,11 +133,15 @@ def reverse_edges(plan: GraphPlan) -> Tensor:
     return torch.empty_like(order).scatter_(0, order, partner)
 
 
-def _check_size(name: str, size: int) -> None:
-    if not hasattr(size, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {type(size).__name__}")
+def _size(name: str, size: int) -> int:
+    if not isinstance(size, (int, torch.SymInt)):
+        try:
+            size = operator.index(size)  # such as edge_index.max() + 1
+        except TypeError:
+            raise TypeError(f"{name} must be an integer, got {type(size).__name__}") from None
     if not 0 <= size <= MAX_SIZE:
         raise ValueError(f"{name} must be between 0 and {MAX_SIZE}, got {size}")
+    return size
 
 
 def _check_indices(edge_index: Tensor, batch: Tensor, num_graphs: int) -> None:

@@ -73,7 +73,9 @@ def _load_weights(path: Path, model: Method, tensors: dict[str, Tensor]) -> None
     try:
         model.load_state_dict(_section(tensors, "model/"))
     except RuntimeError as error:
-        raise ValueError(f"{path} does not fit the model: {' '.join(str(error).split())}") from error
+        raise ValueError(
+            f"{path} does not fit the model: {' '.join(str(error).split())}"
+        ) from error
 
 
 def _section(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

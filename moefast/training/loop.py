@@ -71,7 +71,9 @@ class Trainer:
             progress.end_step()
         loss = {name: torch.stack([x[name] for x in losses]).mean().item() for name in losses[0]}
         if not math.isfinite(loss["total"]):
-            raise FloatingPointError(f"the loss is {loss['total']} in epoch {epoch + 1}; lower --lr")
+            raise FloatingPointError(
+                f"the loss is {loss['total']} in epoch {epoch + 1}; lower --lr"
+            )
 
         if config.refresh_batches:
             # Whole batches only: a short one would weigh as much in the average.

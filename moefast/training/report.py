@@ -22,7 +22,8 @@ def closing_table(runs: list[dict[str, Any]]) -> str:
 
     if "at_best_id_val" in runs[0]:
         id_test, test = (
-            _percent([run["at_best_id_val"][split] for run in runs]) for split in ("id_test", "test")
+            _percent([run["at_best_id_val"][split] for run in runs])
+            for split in ("id_test", "test")
         )
         lines.append(f"At the best ID val instead: ID test {id_test}, OOD test {test}")
     for run in runs:
@@ -30,7 +31,9 @@ def closing_table(runs: list[dict[str, Any]]) -> str:
             lines.append(f"Seed {run['seed']} on OOD test:")
             for name, values in diagnostics.items():
                 numbers = values if isinstance(values, list) else [values]
-                lines.append(f"  {name.replace('_', ' '):18}" + " ".join(f"{x:.2f}" for x in numbers))
+                lines.append(
+                    f"  {name.replace('_', ' '):18}" + " ".join(f"{x:.2f}" for x in numbers)
+                )
     return "\n".join(lines)
 
 

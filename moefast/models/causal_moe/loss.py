@@ -79,7 +79,9 @@ def _probe_loss(out: CausalMoEOutput, y: Tensor, real: Tensor) -> Tensor:
         loss = loss + masked_mean(_cross_entropy(out._label_probe, y), real).mean()
     if (probe := out._environment_probe) is not None:
         if (env_id := out._batch.env_id) is None:
-            raise ValueError("the model was built with num_environments, but the batch has no env_id")
+            raise ValueError(
+                "the model was built with num_environments, but the batch has no env_id"
+            )
         known = env_id.flatten() >= 0
         env_id = read_labels("env_id", env_id.clamp(min=0), probe[0], out._batch.validated)
         loss = loss + masked_mean(_cross_entropy(probe, env_id), real & known).mean()

@@ -1,0 +1,85 @@
+"""Times moefast and its peers in turns, and ends with a table of their ratios."""
+
+import time
+from statistics import median
+
+import pytest
+import torch
+
+from moefast import backend_for
+
+SHORTEST_SAMPLE = 0.02  # seconds; quicker calls are repeated
+TABLE = pytest.StashKey[list]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--threads", type=int, default=2, help="CPU threads (default: 2)")
+    parser.addoption("--device", default="cpu", help="where both sides run (default: cpu)")
+    parser.addoption("--compile", action="store_true", help="add the peer under torch.compile")
+
+
+@pytest.fixture(autouse=True)
+def device(pytestconfig):
+    torch.set_num_threads(pytestconfig.getoption("threads"))
+    torch.manual_seed(0)
+    return torch.device(pytestconfig.getoption("device"))
+
+
+@pytest.fixture
+def report(pytestconfig):
+    """Adds a row: what was measured, the peer's name, both figures, their ratio and the unit."""
+    return lambda *row: pytestconfig.stash.setdefault(TABLE, []).append(row)
+
+
+@pytest.fixture
+def compare(benchmark, report, device):
+    """Every round times each peer and then moefast, so that a machine whose speed drifts slows
+    both alike. A ratio is the median of the rounds' ratios."""
+
+    def seconds(function, repeats):
+        start = time.perf_counter()
+        for _ in range(repeats):
+            function()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / repeats
+
+    def run(title, ours, peers, rounds=9):
+        functions = peers | {"moefast": ours}
+        repeats, samples = {}, {name: [] for name in functions}
+        for name, function in functions.items():
+            seconds(function, 2)
+            repeats[name] = 1 + int(SHORTEST_SAMPLE / seconds(function, 1))
+
+        def time_peers():
+            for name in peers:
+                samples[name].append(seconds(functions[name], repeats[name]))
+
+        def time_ours():
+            samples["moefast"].append(seconds(ours, repeats["moefast"]))
+
+        benchmark.pedantic(time_ours, setup=time_peers, rounds=rounds)
+        benchmark.extra_info.update(seconds_per_call=samples, calls_per_round=repeats)
+        mine = samples["moefast"]
+        for name in peers:
+            ratio = median(a / b for a, b in zip(samples[name], mine, strict=True))
+            report(title, name, 1e3 * median(samples[name]), 1e3 * median(mine), ratio, "ms")
+
+    return run
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_terminal_summary(terminalreporter, config):
+    result = yield
+    if rows := config.stash.get(TABLE, None):
+        device = torch.device(config.getoption("device"))
+        where = f"{torch.get_num_threads()} threads"
+        if device.type == "cuda":
+            where = torch.cuda.get_device_name(device)
+        backend = backend_for(torch.empty(0, device=device))
+        terminalreporter.section(f"moefast on {backend}, {where}, PyTorch {torch.__version__}")
+        write = terminalreporter.write_line
+        write(f"{'':42}{'peer':22}{'peer':>12}{'moefast':>12}{'ratio':>9}")
+        for title, peer, theirs, ours, ratio, unit in rows:
+            write(f"{title:42}{peer:22}{theirs:9.2f} {unit}{ours:9.2f} {unit}{ratio:8.2f}x")
+    return result

@@ -1,0 +1,113 @@
+"""Each op, forward and backward. The plan is built once, as it is for a whole step."""
+
+import pytest
+import torch
+from torch import nn
+from torch_geometric.nn import global_mean_pool
+
+from benchmarks import peer
+from benchmarks.workloads import EXPERTS, WIDTH, batch_of
+from moefast import GraphPlan, ops
+from moefast.nn.linear import GroupedLinear
+from moefast.nn.norm import GroupedBatchNorm
+from moefast.ops._random import new_seeds
+
+
+class Case:
+    def __init__(self, shape, device):
+        self.shape, self.device = shape, device
+        self.batch = batch = batch_of(shape, device)
+        self.nodes, self.edges = len(batch.x), batch.edge_index.size(1)
+        self.plan = GraphPlan(batch.edge_index, self.nodes, batch.batch, batch.num_graphs)
+
+    def randn(self, *shape):
+        return torch.randn(shape, device=self.device, requires_grad=True)
+
+    def features(self):
+        """Node features for all experts, and the same as one tensor for each."""
+        x = self.randn(EXPERTS, self.nodes, WIDTH)
+        return x, apart(x)
+
+    def mask(self):
+        return (self.randn(EXPERTS, self.edges) > -0.125).float().requires_grad_()
+
+
+@pytest.fixture(params=["twitter-64", "motif-128"])
+def case(request, device):
+    return Case(request.param, device)
+
+
+def apart(tensor):
+    return [part.clone().requires_grad_() for part in tensor.detach()]
+
+
+def with_backward(function, *leaves):
+    def outputs():
+        result = function()
+        return [result] if torch.is_tensor(result) else list(result)
+
+    gradients = [torch.randn_like(out) for out in outputs()]
+    return lambda: torch.autograd.grad(outputs(), leaves, gradients)
+
+
+def test_aggregate(compare, case):
+    (x, xs), mask, conv = case.features(), case.mask(), peer.WeightedSum()
+    masks, edge_index = apart(mask), case.batch.edge_index
+    loop = with_backward(
+        lambda: [conv(h, edge_index, m) for h, m in zip(xs, masks, strict=True)], *xs, *masks
+    )
+    ours = with_backward(lambda: ops.aggregate(x, case.plan, mask), x, mask)
+    compare(f"aggregate, {case.shape}", ours, {"PyG": loop})
+
+
+def test_edge_mask(compare, case):
+    z = case.randn(case.nodes, WIDTH)
+    scorers = nn.ModuleList(peer.mlp(2 * WIDTH, WIDTH, 1) for _ in range(EXPERTS)).to(case.device)
+    stacked = zip(*(scorer.parameters() for scorer in scorers), strict=True)
+    weights = [torch.stack(each).detach().squeeze(1).requires_grad_() for each in stacked]
+    loop = with_backward(
+        lambda: peer.edge_masks(z, case.batch.edge_index, scorers), z, *scorers.parameters()
+    )
+    ours = with_backward(lambda: ops.edge_mask(z, case.plan, *weights)[0], z, *weights)
+    compare(f"edge_mask, {case.shape}", ours, {"PyG": loop})
+
+
+def test_mask_stats(compare, case):
+    mask, batch = case.mask(), case.batch
+    edge_graph = batch.batch[batch.edge_index[0]]
+    scatter = with_backward(lambda: peer.mask_stats(mask, edge_graph, batch.num_graphs), mask)
+    ours = with_backward(lambda: ops.mask_stats(mask, case.plan), mask)
+    compare(f"mask_stats, {case.shape}", ours, {"PyG": scatter})
+
+
+def test_entmax(compare, case):
+    package = pytest.importorskip("entmax", reason="the peer is the entmax package")
+    scores = case.randn(case.batch.num_graphs, EXPERTS)
+    bisect = with_backward(lambda: package.entmax_bisect(scores, 1.38), scores)
+    ours = with_backward(lambda: ops.entmax(scores, 1.38), scores)
+    compare(f"entmax, {case.shape}", ours, {"entmax_bisect": bisect})
+
+
+def test_pool(compare, case):
+    (x, xs), batch = case.features(), case.batch
+    loop = with_backward(
+        lambda: [global_mean_pool(h, batch.batch, batch.num_graphs) for h in xs], *xs
+    )
+    compare(f"pool, {case.shape}", with_backward(lambda: ops.pool(x, case.plan), x), {"PyG": loop})
+
+
+def test_expert_layer(compare, case):
+    """BatchNorm, ReLU, dropout and a linear layer."""
+    x, xs = case.features()
+    layers = nn.ModuleList(
+        nn.Sequential(nn.BatchNorm1d(WIDTH), nn.ReLU(True), nn.Dropout(), nn.Linear(WIDTH, WIDTH))
+        for _ in range(EXPERTS)
+    ).to(case.device)
+    loop = with_backward(
+        lambda: [layer(h) for layer, h in zip(layers, xs, strict=True)], *xs, *layers.parameters()
+    )
+    norm = GroupedBatchNorm(EXPERTS, WIDTH, 0.5).to(case.device)
+    linear = GroupedLinear(EXPERTS, WIDTH, WIDTH).to(case.device)
+    leaves = x, *norm.parameters(), *linear.parameters()
+    ours = with_backward(lambda: linear(norm(x, new_seeds(1, case.device)[0])), *leaves)
+    compare(f"expert layer, {case.shape}", ours, {"PyTorch": loop})

@@ -1,0 +1,63 @@
+"""Synthetic batches of the datasets' shapes, and the two models' steps on them."""
+
+import numpy as np
+import torch
+
+from benchmarks.peer import PlainCausalMoE
+from moefast import CausalMoE
+from moefast.data import motif
+from moefast.data.graphs import Graphs, offsets
+from moefast.training.step import train_step
+
+EXPERTS, WIDTH = 8, 300
+MODELS = {"moefast": CausalMoE, "PyG": PlainCausalMoE}
+
+
+def tweets(count):
+    """Random trees of 15 nodes on average, as in GOOD-Twitter's training split."""
+    rng = np.random.default_rng(0)
+    sizes = rng.integers(8, 23, size=count).tolist()
+    trees = [np.stack([rng.integers(np.arange(1, size)), np.arange(1, size)]) for size in sizes]
+    edges = np.concatenate([np.concatenate([tree[::-1], tree], axis=1) for tree in trees], axis=1)
+    return Graphs(
+        x=torch.from_numpy(rng.standard_normal((sum(sizes), 768), dtype=np.float32)),
+        edge_index=torch.from_numpy(edges),
+        node_ptr=offsets(sizes),
+        edge_ptr=offsets([2 * (size - 1) for size in sizes]),
+        y=torch.from_numpy(rng.integers(3, size=count)),
+    )
+
+
+def graphs_of(shape, device="cpu"):
+    """`shape` is like "twitter-64". Returns the graphs and the index of a batch of them."""
+    dataset, count = shape.split("-")
+    count = int(count)
+    graphs = tweets(count) if dataset == "twitter" else motif.generate("basis", 2 * count, 0)[0]
+    return graphs.to(torch.device(device)), torch.arange(count, device=device)
+
+
+def batch_of(shape, device="cpu"):
+    graphs, index = graphs_of(shape, device)
+    return graphs.collate(index)
+
+
+def model_for(name, batch):
+    torch.manual_seed(0)
+    return MODELS[name](batch.x.size(1), 3).to(batch.x.device)
+
+
+def training_step(model, batch):
+    """Plan, forward, loss, backward and fused Adam."""
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4, weight_decay=1e-4, fused=True)
+    return lambda: train_step(model, optimizer, batch)
+
+
+def inference(model, batch):
+    with torch.no_grad():
+        # Running statistics from this batch keep the activations as dense as in a trained model.
+        for module in model.modules():
+            if hasattr(module, "momentum"):
+                module.momentum = 1.0
+        model(batch)
+    model.eval()
+    return torch.no_grad()(lambda: model(batch))

@@ -1,0 +1,219 @@
+// Runs every kernel on every instruction set, on buffers of exactly the right size, and compares
+// each with the portable set (which the Python tests compare with the reference). This is what
+// runs under the sanitizers, and under qemu for NEON.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <map>
+#include <memory>
+
+#include "common/entmax.h"
+#include "common/random.h"
+#include "cpu/kernel.h"
+#include "cpu/parallel.h"
+
+namespace moefast {
+namespace wide {
+Target target();
+}
+namespace {
+
+using Shape = std::vector<int64_t>;
+
+Argument number(double value) { return {Type::kNumber, value, {}}; }
+const Argument kAbsent;
+
+// One pass through all kernels on one target. It keeps every float result by kernel.
+class Run {
+ public:
+  explicit Run(const Target& target) : target_(target) {}
+
+  template <class T, class Fill>
+  Argument tensor(Shape shape, Fill fill) {
+    Argument argument{kTypeOf<T>, 0, {}};
+    int64_t size = 1;
+    for (size_t d = 0; d < shape.size(); ++d) size *= argument.array.shape[d] = shape[d];
+    const std::shared_ptr<T[]> data(new T[size]);
+    for (int64_t i = 0; i < size; ++i) data[i] = static_cast<T>(fill(i));
+    argument.array.data = size ? reinterpret_cast<void**>(data.get()) : nullptr;
+    storage_.push_back(data);
+    return argument;
+  }
+
+  int64_t below(int64_t limit) { return draw(1, counter_++) % limit; }
+
+  // On a coarse grid, so that no sign depends on whether a product was fused.
+  Argument input(Shape shape) {
+    return tensor<float>(shape, [&](int64_t) { return (below(65) - 32) / 16.0; });
+  }
+  Argument index(int64_t size) {
+    return tensor<int32_t>({size}, [](int64_t) { return -1; });
+  }
+
+  Arguments call(const std::string& name, std::vector<Arguments> inputs,
+                 std::vector<Shape> shapes) {
+    Arguments arguments, outputs;
+    for (const Arguments& part : inputs)
+      arguments.insert(arguments.end(), part.begin(), part.end());
+    for (const Shape& shape : shapes) {
+      outputs.push_back(tensor<float>(shape, [](int64_t) { return NAN; }));
+      arguments.push_back(outputs.back());
+    }
+    for (const Kernel& kernel : target_.kernels) {
+      if (name == kernel.name) kernel.run(arguments);
+    }
+    std::vector<std::vector<float>>& kept = results[name];
+    for (size_t i = 0; i < shapes.size(); ++i) {
+      int64_t size = 1;
+      for (int64_t length : shapes[i]) size *= length;
+      const float* data = convert<In>(outputs[i]).data;
+      kept.emplace_back(data, data + size);
+    }
+    return outputs;
+  }
+
+  std::map<std::string, std::vector<std::vector<float>>> results;
+
+ private:
+  const Target& target_;
+  std::vector<std::shared_ptr<void>> storage_;
+  uint64_t counter_ = 0;
+};
+
+struct Sizes {
+  int64_t experts, nodes, edges, width, out;
+};
+
+void run_graph_kernels(Run& run, Sizes sizes, Argument seed) {
+  const auto [K, N, E, F, M] = sizes;
+  const int64_t B = 3, half = (N + 1) / 2;  // graph 1 is empty, and graph 2 has no edges
+  Arguments plan{run.tensor<int64_t>({2, E}, [&](int64_t) { return run.below(half); }),
+                 run.tensor<int64_t>({N}, [&](int64_t v) { return v < half ? 0 : 2; })};
+  for (int64_t size : {E, E, N + 1, E, N + 1, E, N, B + 1, B + 1, E})
+    plan.push_back(run.index(size));
+  run.call("plan", {plan}, {});
+  const Arguments adjacency(plan.begin() + 2, plan.begin() + 8), by_graph{plan[10], plan[11]};
+
+  for (int reduce : {0, 1, 2}) {
+    for (int64_t copies : {int64_t{1}, K}) {
+      const bool attr = reduce != 0 || copies > 1;
+      const Arguments in{run.input({copies, N, F}), run.input({K, E}), run.input({K}),
+                         attr ? run.input({copies, E, F}) : kAbsent, run.input({K, N})};
+      run.call("aggregate", {in, adjacency, {number(reduce)}}, {{K, N, F}});
+      run.call("aggregate_backward",
+               {{run.input({K, N, F})}, in, adjacency, {number(reduce), number(15)}},
+               {{copies, N, F}, {K, E}, {K}, {attr ? copies : 0, E, F}});
+    }
+    const Argument x = run.input({K, N, F});
+    const Arguments pooled = run.call("pool", {{x, plan[9], number(reduce)}}, {{K, B, F}});
+    run.call("pool_backward",
+             {{run.input({K, B, F}), x, pooled[0], plan[9], number(N), number(reduce)}},
+             {{K, N, F}});
+  }
+
+  const Arguments scorer{run.input({N, K, 2, M}), run.input({K, M}), run.input({K, M})};
+  run.call("edge_noise", {{seed, plan[2], number(K), number(3), number(true)}}, {{K, E}});
+  const Argument mask = run.call(
+      "edge_mask", {scorer, {run.input({K}), kAbsent, seed}, adjacency, {number(2), number(true)}},
+      {{K, E}, {K, E}, {K, E}})[1];
+  run.call("edge_mask_backward", {{run.input({K, E})}, scorer, adjacency},
+           {{N, K, 2, M}, {K, M}, {K, M}});
+  const Arguments stats = run.call("mask_stats", {{mask}, by_graph}, {{B, K}, {B, K, K}, {B, K}});
+  run.call("mask_stats_backward",
+           {{run.input({B, K}), run.input({B, K, K}), mask}, stats, by_graph}, {{K, E}});
+}
+
+void run_dense_kernels(Run& run, Sizes sizes, Argument seed) {
+  const auto [K, N, E, F, M] = sizes;
+  const Argument x = run.input({K, N, F}), weight = run.input({K, M, F});
+  run.call("moments", {{x, kAbsent}}, {{K, F}, {K, F}});
+  for (double dropout : {0.0, 0.5, 0.75}) {
+    const Arguments activation{x,
+                               run.input({K, F}),
+                               run.input({K, F}),
+                               run.input({K, F}),
+                               run.input({K, F}),
+                               seed,
+                               number(dropout),
+                               number(true),
+                               kAbsent};
+    const int64_t rectify = dropout != 0;
+    run.call("activate", {activation}, {{K, N, F}});
+    run.call("activate_backward", {{run.input({K, N, F})}, activation},
+             {{K, N, F}, {K, F}, {K, F}});
+    run.call("linear", {activation, {number(rectify), weight, run.input({K, M})}}, {{K, N, M}});
+    run.call("linear_backward", {{run.input({K, N, M})}, activation, {number(rectify), weight}},
+             {{K * rectify, N, F}, {K * rectify, F}, {K * rectify, F}, {K, M, F}, {K, M}});
+  }
+  for (double alpha : {1.0, 1.38}) {
+    const Arguments p = run.call("entmax", {{run.input({N, F}), number(alpha)}}, {{N, F}});
+    run.call("entmax_backward", {{run.input({N, F}), p[0], number(alpha)}}, {{N, F}});
+  }
+}
+
+bool close(const std::vector<float>& got, const std::vector<float>& expected) {
+  float scale = 1;
+  for (float value : expected) scale = std::max(scale, std::fabs(value));
+  for (size_t i = 0; i < got.size(); ++i) {
+    if (!(std::fabs(got[i] - expected[i]) <= 1e-5f * scale)) return false;  // unwritten NaN fails
+  }
+  return true;
+}
+
+// The solver that CUDA shares, driven by scalar maths, on a sparsemax worked by hand.
+bool solves_sparsemax() {
+  const float scores[] = {0, -0.4f, -1.5f}, a = entmax_exponent(2);
+  float p[3];
+  int rounds = 0;
+  solve_entmax(a, 3, [&](float t) {
+    EntmaxSums sums{};
+    for (int k = 0; k < 3; ++k) p[k] = entmax_term(scores[k], a, t, sums);
+    ++rounds;
+    return sums;
+  });
+  return rounds <= 5 && close({p, p + 3}, {0.7f, 0.3f, 0});
+}
+
+}  // namespace
+}  // namespace moefast
+
+int main() {
+  using namespace moefast;
+  int passed = 0, failed = 0;
+  const auto report = [&](bool ok, const std::string& what) {
+    ++(ok ? passed : failed);
+    if (!ok) std::printf("FAILED: %s\n", what.c_str());
+  };
+  report(solves_sparsemax(), "the entmax solver");
+
+  std::vector<Target> targets = supported_targets();
+  targets.insert(targets.begin(), wide::target());
+  for (const Sizes sizes : {Sizes{1, 0, 0, 3, 2},
+                            {2, 1, 0, 1, 1},
+                            {3, 9, 20, 17, 5},
+                            {16, 5, 7, 64, 16},
+                            {1, 259, 700, 67, 231},
+                            {3, 130, 300, 131, 113}}) {
+    const auto results = [&](const Target& target, int threads) {
+      set_thread_count(threads);
+      Run run(target);
+      const Argument seed = run.tensor<int64_t>({1}, [](int64_t) { return 99; });
+      run_graph_kernels(run, sizes, seed);
+      run_dense_kernels(run, sizes, seed);
+      return run.results;
+    };
+    auto expected = results(targets.back(), 1);
+    for (const Target& target : targets) {
+      auto got = results(target, 4);
+      for (const Kernel& kernel : target.kernels) {
+        const auto &a = got[kernel.name], &b = expected[kernel.name];
+        const bool ran = !a.empty() || kernel.name == std::string("plan");
+        report(ran && std::equal(a.begin(), a.end(), b.begin(), close),
+               target.name + " " + kernel.name + " at " + std::to_string(sizes.nodes) + " nodes");
+      }
+    }
+  }
+  for (const Target& target : targets) std::printf("ran %s\n", target.name.c_str());
+  std::printf("%d passed, %d failed\n", passed, failed);
+  return failed != 0;
+}

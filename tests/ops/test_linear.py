@@ -1,0 +1,96 @@
+"""The fused expert layer: linear, activate and moments."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moefast.ops._activate import Activation, activate
+from moefast.ops._linear import linear
+from moefast.ops._moments import moments
+from tests.helpers import assert_matches_reference, strided
+
+SHAPES = [(1, 1, 1, 1), (3, 70, 19, 37), (8, 9, 131, 7), (16, 5, 7, 3), (1, 300, 65, 230)]
+
+
+def parameters(experts, width, out):
+    return torch.randn(experts, out, width) / width**0.5, torch.randn(experts, out)
+
+
+def normalised(x, gain, shift, dropout, rows=None):
+    rows = rows and torch.tensor([rows], dtype=torch.int32, device=x.device)
+    mean, variance = moments(x, rows)
+    seed = torch.tensor([7], device=x.device)
+    return Activation(x, mean, (variance + 1e-5).rsqrt(), gain, shift, seed, dropout, True, rows)
+
+
+def compare_layer(device, experts, rows, width, out, dropout, real_rows=None):
+    def function(x, gain, shift, weight, bias):
+        return linear(normalised(strided(x), gain, shift, dropout, real_rows), weight, bias)
+
+    columns = torch.randn(2, experts, width)
+    x = torch.randn(experts, rows, width)
+    assert_matches_reference(device, function, x, *columns, *parameters(experts, width, out))
+
+
+@pytest.mark.parametrize("shape", SHAPES[1:])
+@pytest.mark.parametrize("dropout", [0.0, 0.3, 0.5])
+def test_batch_norm_relu_dropout_linear(device, shape, dropout):
+    compare_layer(device, *shape, dropout)
+
+
+@given(
+    experts=st.integers(1, 3),
+    rows=st.integers(8, 280),
+    width=st.integers(1, 140),
+    out=st.integers(1, 140),
+)
+def test_random_shapes(device, experts, rows, width, out):
+    torch.manual_seed(0)
+    compare_layer(device, experts, rows, width, out, 0.5)
+
+
+def test_padding_stays_out_of_the_statistics(device):
+    compare_layer(device, 2, 150, 20, 9, 0.5, real_rows=70)
+
+
+@pytest.mark.parametrize("shape", [*SHAPES, (2, 0, 5, 3)])
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("density", [0.1, 1.0])
+def test_zeros_in_a_callers_tensor_get_their_gradient(device, shape, shared, density):
+    experts, rows, width, out = shape
+    x = torch.randn(1 if shared else experts, rows, width)
+    x *= torch.rand_like(x) < density
+    assert_matches_reference(device, linear, x, *parameters(experts, width, out))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_shift_and_relu_alone(device, shape):
+    experts, rows, width, out = shape
+    x, shift = torch.randn(experts, rows, width), 2 * torch.randn(experts, width)
+    weight = parameters(experts, width, out)[0]
+    assert_matches_reference(
+        device, lambda x, shift, w: linear(Activation(x, shift=shift), w), x, shift, weight
+    )
+
+
+@pytest.mark.parametrize("shape", SHAPES[1:])
+def test_activate(device, shape):
+    experts, rows, width, _ = shape
+    inputs = torch.randn(experts, rows, width), *torch.randn(2, experts, width)
+    assert_matches_reference(device, lambda *inputs: activate(normalised(*inputs, 0.3)), *inputs)
+
+
+def test_it_is_pytorchs_batch_norm_also_far_from_zero(device):
+    x, gain, shift = torch.randn(1, 200, 10) + 1000, *torch.randn(2, 1, 10)
+    got = activate(normalised(x.to(device), gain.to(device), shift.to(device), 0.0))
+    expected = F.batch_norm(x[0].double(), None, None, gain[0].double(), shift[0].double(), True)
+    # The mean of such numbers is rounded to 6e-5.
+    torch.testing.assert_close(got[0].cpu().double(), expected.relu(), rtol=0, atol=2e-4)
+
+
+def test_nan_is_not_taken_for_zero(device):
+    x = torch.tensor([[[1.0, torch.nan], [1.0, -1.0]]], device=device)
+    out = linear(Activation(x), torch.ones(1, 1, 2, device=device))
+    assert out.isnan().flatten().tolist() == [True, False]
