@@ -1,9 +1,15 @@
 import os
+from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+# Ahead of moefast, whose imports may import Triton.
+os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic algorithms
 
 from moefast import use_backend
 from moefast.ops._backend import instruction_sets
@@ -36,12 +42,38 @@ def raw():
     return RAW
 
 
-@pytest.fixture(params=instruction_sets())
-def device(request):
+BACKENDS = [
+    *instruction_sets(),
+    "interpreted",
+    *(pytest.param(name, marks=pytest.mark.gpu) for name in ("triton", "cuda")),
+]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=BACKENDS)
+def device(request, monkeypatch):
     """Runs the test on each fused back end, with fresh results full of NaN; yields its device."""
+    name, device = request.param, "cpu"
+    if name == "interpreted":
+        pytest.importorskip("triton", reason="needs Triton")
+        if torch.cuda.is_available():
+            pytest.skip("the Triton kernels run on the GPU instead")
+        import_module("tests.interpreter").speed_up(monkeypatch)
+        backend = use_backend("triton")
+    elif name in ("triton", "cuda"):
+        if name == "cuda":
+            pytest.importorskip("moefast._cuda", reason="moefast was built without nvcc")
+        backend, device = use_backend(name), "cuda"
+    else:
+        backend = use_backend("cpu", instruction_set=name)
     torch.use_deterministic_algorithms(True)
     try:
-        with use_backend("cpu", instruction_set=request.param):
-            yield "cpu"
+        # NumPy runs the interpreter, and would warn about lanes that a kernel then discards.
+        with backend, np.errstate(all="ignore"):
+            yield device
     finally:
         torch.use_deterministic_algorithms(False)

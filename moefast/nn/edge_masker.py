@@ -63,7 +63,7 @@ class EdgeMasker(nn.Module):
         else:
             logits = score_edges(*scorer)
             if reverse is not None:
-                logits = (logits + logits[:, reverse]) / 2
+                logits = (logits + logits.index_select(1, reverse)) / 2
             masks = self._masks(logits, plan, reverse)
         dtype = self.b2.dtype
         return [

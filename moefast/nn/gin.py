@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -98,7 +99,7 @@ class GroupedGIN(nn.Module):
         rows: Tensor | None = None,
     ) -> Activation:
         seeds = self.draw_seeds(x.device) if seeds is None else seeds
-        h = x[None] if self.embedding is None else self.embedding(x[None])
+        h: Any = x[None] if self.embedding is None else self.embedding(x[None])
         for layer, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
             h = conv(h, plan, edge_attr, edge_weight, node_weight if layer == 0 else None)
             h = norm(h, None if seeds is None else seeds[layer], rows)

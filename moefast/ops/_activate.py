@@ -4,7 +4,14 @@ import torch
 from torch import Tensor
 
 from moefast._checks import check_shape
-from moefast.ops._kernel_op import choose_kernels, empty, kernel_op, register_gradient, widen
+from moefast.ops._kernel_op import (
+    as_stored,
+    choose_kernels,
+    empty,
+    kernel_op,
+    register_gradient,
+    widen,
+)
 from moefast.reference import activate as reference
 
 
@@ -35,7 +42,7 @@ def kernel_arguments(activation: Activation) -> tuple[str, tuple[Any, ...]]:
         if tensor is not None:
             check_shape(name, tensor, (x.size(0), x.size(2)))
     kernels = choose_kernels(x.device, x=x, gain=activation.gain, shift=activation.shift)
-    return kernels, (widen(x), *map(widen, columns.values()), *activation[5:])
+    return kernels, (as_stored(x, kernels), *map(widen, columns.values()), *activation[5:])
 
 
 def activate(x: Tensor | Activation) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor
 from moefast._checks import check_choice, check_shape
 from moefast.ops._kernel_op import (
     REDUCTIONS,
+    as_stored,
     choose_kernels,
     empty,
     kernel_op,
@@ -80,7 +81,10 @@ def masked_aggregate(
         "node_weight": node_weight,
     }
     kernels = choose_kernels(plan.device, **operands)
-    inputs: list[Any] = [widen(tensor) for tensor in operands.values()]
+    inputs: list[Any] = [
+        as_stored(tensor, kernels) if name in ("x", "edge_attr") else widen(tensor)
+        for name, tensor in operands.items()
+    ]
     if kernels:
         out = _aggregate(kernels, *inputs, *adjacency(plan), REDUCTIONS.index(reduce))
     else:

@@ -4,6 +4,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -12,7 +13,9 @@ from torch import Tensor
 
 from moefast._checks import check_choice
 
-BACKENDS = ("reference", "cpu")
+BACKENDS = ("reference", "cpu", "triton", "cuda")
+GPU_KERNELS = ("triton", "cuda")
+_PREFERENCE = {"cpu": ["cpu"], "cuda": ["cuda", "triton"]}
 
 try:
     native: Any = import_module("moefast._C")
@@ -46,8 +49,12 @@ def instruction_sets() -> list[str]:
     return list(native.targets) if native else []
 
 
+@cache
 def kernel_table(kernels: str) -> Mapping[str, Callable[..., None]]:
-    return native.targets[kernels]
+    if kernels not in GPU_KERNELS:
+        return native.targets[kernels]
+    table = import_module("moefast_kernels").KERNELS
+    return table | import_module("moefast._cuda").kernels if kernels == "cuda" else table
 
 
 @contextmanager
@@ -74,7 +81,7 @@ def use_backend(name: str, *, instruction_set: str | None = None) -> Iterator[No
 
 def backend_for(tensor: Tensor) -> Backend:
     """The back end that ops would use for tensors like this one: its `name` and `reason`."""
-    return _resolve(tensor.device.type, tensor.dtype, _request.name, _request.instruction_set)
+    return _resolve(tensor.device, tensor.dtype, _request.name, _request.instruction_set)
 
 
 def empty_cache() -> None:
@@ -84,26 +91,55 @@ def empty_cache() -> None:
 
 
 def _resolve(
-    device: str, dtype: torch.dtype, name: str | None, instruction_set: str | None
+    device: torch.device, dtype: torch.dtype, name: str | None, instruction_set: str | None
 ) -> Backend:
     if name == "reference":
         return Backend("reference", "requested")
-    if dtype == torch.float64:
-        obstacle = "the kernels do not take float64"
-    elif device != "cpu":
-        obstacle = f"no kernels run on the device {device!r}"
-    elif native is None:
-        obstacle = _load_error
-    else:
-        instruction_set = instruction_set or instruction_sets()[0]
-        return Backend("cpu", f"C++ kernels, {instruction_set}", instruction_set)
-    if name is not None:
-        raise RuntimeError(f"back end {name!r} was requested, but {obstacle}")
-    return Backend("reference", obstacle)
+    skipped = ""
+    for candidate in [name] if name else _PREFERENCE.get(device.type, []):
+        obstacle = "the kernels do not take float64" if dtype == torch.float64 else ""
+        obstacle = obstacle or _obstacle(candidate, device)
+        if not obstacle and candidate == "cpu":
+            instruction_set = instruction_set or instruction_sets()[0]
+            return Backend("cpu", f"C++ kernels, {instruction_set}", instruction_set)
+        if not obstacle:
+            reason = "CUDA routing ops and Triton" if candidate == "cuda" else "Triton kernels"
+            return Backend(candidate, f"{reason}; {skipped}" if skipped else reason, candidate)
+        if name:
+            raise RuntimeError(f"back end {name!r} was requested, but {obstacle}")
+        skipped = obstacle
+    return Backend("reference", skipped or f"no kernels run on the device {device.type!r}")
+
+
+@cache
+def _obstacle(name: str, device: torch.device) -> str:
+    """Why a back end cannot run on a device, or nothing."""
+    if name == "cpu":
+        return _load_error if device.type == "cpu" else f"the tensors are on {device}"
+    try:
+        interpreted = import_module("moefast_kernels.runtime").INTERPRETED
+    except ImportError as error:
+        return f"Triton cannot be imported ({error})"
+    if device.type == "cpu" and name == "triton":
+        return "" if interpreted else "on the CPU it needs TRITON_INTERPRET=1 from the start"
+    if device.type != "cuda":
+        return f"the tensors are on {device}"
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return "the kernels need an NVIDIA GPU of compute capability 8.0 or later"
+    if name == "triton":
+        return ""
+    try:
+        with torch.cuda.device(device):
+            failure = import_module("moefast._cuda").load_error()
+    except ImportError as error:
+        return f"the CUDA extension, which needs nvcc at install time, is missing ({error})"
+    return failure and f"the CUDA extension cannot run ({failure})"
 
 
 @torch.compiler.assume_constant_result
-def _kernels(device: str, dtype: torch.dtype, name: str | None, instruction_set: str | None) -> str:
+def _kernels(
+    device: torch.device, dtype: torch.dtype, name: str | None, instruction_set: str | None
+) -> str:
     backend = _resolve(device, dtype, name, instruction_set)
     if name is None and not backend.kernels and backend.reason not in _warned:
         _warned.add(backend.reason)
@@ -113,4 +149,4 @@ def _kernels(device: str, dtype: torch.dtype, name: str | None, instruction_set:
 
 def kernels_for(tensor: Tensor) -> str:
     """The key of the kernel table for an op on `tensor`; empty if the reference must run."""
-    return _kernels(tensor.device.type, tensor.dtype, _request.name, _request.instruction_set)
+    return _kernels(tensor.device, tensor.dtype, _request.name, _request.instruction_set)

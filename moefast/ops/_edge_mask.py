@@ -4,7 +4,14 @@ from torch import Tensor
 
 from moefast._checks import check_at_least, check_shape
 from moefast.ops._activate import Activation
-from moefast.ops._kernel_op import choose_kernels, empty, kernel_op, register_gradient, widen
+from moefast.ops._kernel_op import (
+    as_stored,
+    choose_kernels,
+    empty,
+    kernel_op,
+    register_gradient,
+    widen,
+)
 from moefast.ops._linear import linear
 from moefast.ops._plan import GraphPlan, adjacency, check_plan, edge_ids
 from moefast.ops._random import new_seeds
@@ -58,8 +65,9 @@ def project(z: Tensor | Activation, halves: Tensor) -> Tensor:
 
 
 def score_edges(projected: Tensor, plan: GraphPlan, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
-    operands = widen(projected), widen(b1), widen(w2), widen(b2)
-    if kernels := choose_kernels(plan.device, projected=projected):
+    kernels = choose_kernels(plan.device, projected=projected)
+    operands = as_stored(projected, kernels), widen(b1), widen(w2), widen(b2)
+    if kernels:
         return _edge_mask(kernels, *operands, None, None, *adjacency(plan), 1.0, False)[0]
     return reference.edge_logits(*operands, plan._source, plan._target)
 
@@ -76,7 +84,7 @@ def sample_edges(
 ) -> tuple[Tensor, Tensor]:
     seed = new_seeds(1, plan.device)[0] if noise is None else None
     if kernels := choose_kernels(plan.device, projected=projected):
-        operands = (widen(tensor) for tensor in (projected, b1, w2, b2, noise))
+        operands = as_stored(projected, kernels), *map(widen, (b1, w2, b2, noise))
         logits, mask, _ = _edge_mask(kernels, *operands, seed, *adjacency(plan), tau, hard)
         return mask, logits
     if seed is not None:

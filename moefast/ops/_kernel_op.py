@@ -46,6 +46,15 @@ def widen(tensor: Tensor | None) -> Tensor | None:
     return tensor.float() if tensor is not None and tensor.dtype.itemsize == 2 else tensor
 
 
+@overload
+def as_stored(tensor: Tensor, kernels: str) -> Tensor: ...
+@overload
+def as_stored(tensor: Tensor | None, kernels: str) -> Tensor | None: ...
+def as_stored(tensor: Tensor | None, kernels: str) -> Tensor | None:
+    """Node and edge features for a kernel. Those for GPUs read half precision themselves."""
+    return tensor if kernels in _backend.GPU_KERNELS else widen(tensor)
+
+
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """An uninitialised result; large ones on the CPU come from the extension's pool."""
     dtype = dtype or like.dtype
@@ -57,7 +66,7 @@ def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor
         and not torch.are_deterministic_algorithms_enabled()  # that mode fills with NaN
     ):
         flat = torch.frombuffer(_backend.native.Buffer(size * dtype.itemsize), dtype=dtype)
-        return like.new_empty(0, dtype=dtype).set_(flat.untyped_storage(), 0, shape)
+        return like.new_empty(0, dtype=dtype).set_(flat.untyped_storage()).resize_(shape)
     return like.new_empty(shape, dtype=dtype)
 
 
@@ -73,7 +82,12 @@ def kernel_op(allocate: Callable[..., Any]) -> Any:
         results = allocate(kernels, *inputs)
         inputs = tuple(x.contiguous() if isinstance(x, Tensor) else x for x in inputs)
         outputs = results if isinstance(results, tuple) else (results,)
-        _backend.kernel_table(kernels)[name](*inputs, *outputs)
+        kernel = _backend.kernel_table(kernels)[name]
+        if outputs[0].is_cuda:
+            with torch.cuda.device(outputs[0].device):  # kernels launch on the current device
+                kernel(*inputs, *outputs)
+        else:
+            kernel(*inputs, *outputs)
         return results
 
     op = define_op(name, allocate, run)

@@ -1,9 +1,11 @@
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moefast._checks import check_shape
 from moefast.ops._activate import Activation, activate, activation_gradients, kernel_arguments
+from moefast.ops._backend import GPU_KERNELS
 from moefast.ops._kernel_op import choose_kernels, empty, kernel_op, register_gradient, widen
 from moefast.reference import linear as reference
 
@@ -22,6 +24,9 @@ def linear(x: Tensor | Activation, weight: Tensor, bias: Tensor | None = None) -
     if bias is not None:
         check_shape("bias", bias, tuple(weight.shape[:2]))
     choose_kernels(rows.device, x=rows, weight=weight, bias=bias)
+    if kernels in GPU_KERNELS and torch.is_autocast_enabled(rows.device.type):
+        rows = rows.to(torch.get_autocast_dtype(rows.device.type))
+        arguments = rows, *arguments[1:]
     if kernels:
         out = _linear(kernels, *arguments, rectify, widen(weight), widen(bias))
     else:

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from moefast.ops._kernel_op import choose_kernels, empty, kernel_op, widen
+from moefast.ops._kernel_op import as_stored, choose_kernels, empty, kernel_op, widen
 from moefast.reference import moments as reference
 
 
@@ -11,7 +11,7 @@ def moments(x: Tensor, count: Tensor | None = None) -> tuple[Tensor, Tensor]:
     On fused back ends they carry no gradient: an `Activation` with `batch_stats` adds it.
     """
     if kernels := choose_kernels(x.device, x=x):
-        return _moments(kernels, widen(x.detach()), count)
+        return _moments(kernels, as_stored(x.detach(), kernels), count)
     return reference.moments(widen(x), count)
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from moefast._checks import check_index_type, check_range, check_shape
 from moefast.ops import _backend
 from moefast.ops._kernel_op import define_op
-from moefast.reference import plan as reference
 
 MAX_SIZE = 2**31 - 2  # indices are int32
 
@@ -168,7 +167,7 @@ def _allocate(
 def _build(
     kernels: str, edge_index: Tensor, batch: Tensor | None, nodes: int, graphs: int, check: bool
 ) -> list[Tensor]:
-    if kernels:
+    if kernels in _backend.instruction_sets():
         results = _allocate(kernels, edge_index, batch, nodes, graphs, check)
         indices = (None if t is None else t.long().contiguous() for t in (edge_index, batch))
         try:
@@ -180,7 +179,23 @@ def _build(
         batch = edge_index.new_zeros(nodes)
     if check or edge_index.is_cpu:
         _check_indices(edge_index, batch, graphs)
-    return list(reference.plan(edge_index, batch, graphs))
+    source, target, node_graph = (t.to(torch.int32, copy=True) for t in (*edge_index, batch))
+    return [
+        source,
+        target,
+        *_group_by(target, nodes),
+        *_group_by(source, nodes),
+        node_graph,
+        _group_by(node_graph, graphs)[0],
+        *_group_by(node_graph[source], graphs),
+    ]
+
+
+def _group_by(keys: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+    """Where each group starts, and the items in stable order of their keys."""
+    values, order = keys.sort(stable=True)
+    bounds = torch.arange(groups + 1, dtype=keys.dtype, device=keys.device)
+    return torch.searchsorted(values, bounds, out_int32=True), order.int()
 
 
 _plan_op = define_op("plan", _allocate, _build)

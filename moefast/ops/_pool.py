@@ -5,6 +5,7 @@ from torch import Tensor
 from moefast._checks import check_choice, check_shape
 from moefast.ops._kernel_op import (
     REDUCTIONS,
+    as_stored,
     choose_kernels,
     empty,
     kernel_op,
@@ -24,7 +25,7 @@ def pool(x: Tensor, plan: GraphPlan, reduce: str = "mean") -> Tensor:
     check_choice("reduce", reduce, REDUCTIONS)
     check_shape("x", x, ("K", plan.num_nodes, "F"))
     if kernels := choose_kernels(plan.device, x=x):
-        out = _pool(kernels, widen(x), plan._node_ptr, REDUCTIONS.index(reduce))
+        out = _pool(kernels, as_stored(x, kernels), plan._node_ptr, REDUCTIONS.index(reduce))
     else:
         out = reference.pool(widen(x), plan._node_graph, plan.num_graphs, reduce)
     return out.to(x.dtype)

@@ -1,0 +1,257 @@
+"""dropout(ReLU((x - mean) * rstd * gain + shift)), alone or as a product's prologue."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moefast_kernels.maths import (
+    DROPOUT_BITS,
+    block_range,
+    dropout_keep,
+    load_row,
+    load_tile,
+    relu,
+    row_keys,
+    store_tile,
+)
+from moefast_kernels.moments import real_rows
+from moefast_kernels.runtime import block_for, launch
+
+BLOCK_ROWS = 32
+MOST_COLUMNS = 64  # a tile lies within one word of the dropout stream
+
+
+def dropout_constants(seed: Tensor | None, dropout: float) -> dict[str, Any]:
+    """The threshold without its trailing zeros, each of which would cost a draw."""
+    digits = DROPOUT_BITS.value
+    threshold = 0 if seed is None else int(dropout * 2**digits)
+    while digits and not threshold & 1:
+        threshold, digits = threshold >> 1, digits - 1
+    return {"THRESHOLD": threshold, "DIGITS": digits, "BOOST": 1 / (1 - dropout)}
+
+
+@triton.jit
+def _centered(x, mean, k, c, F: tl.constexpr):
+    if mean is not None:
+        x -= load_row(mean, k, c, F)[None, :]
+    return x
+
+
+@triton.jit
+def _scale(rstd, gain, k, c, F: tl.constexpr):
+    scale = tl.full(c.shape, 1.0, tl.float32)
+    if rstd is not None:
+        scale *= load_row(rstd, k, c, F)
+    if gain is not None:
+        scale *= load_row(gain, k, c, F)
+    return scale
+
+
+@triton.jit
+def activated(
+    x,
+    mean,
+    rstd,
+    gain,
+    shift,
+    seed,
+    k,
+    r,
+    first_column,
+    c,
+    F: tl.constexpr,
+    THRESHOLD: tl.constexpr,
+    DIGITS: tl.constexpr,
+    BOOST: tl.constexpr,
+):
+    """The activation of the tile x, at rows r and columns c of expert k."""
+    offset = tl.zeros(c.shape, tl.float32)
+    if shift is not None:
+        offset = load_row(shift, k, c, F)
+    # An explicit fma, so that the backward pass finds the same zeros.
+    h = tl.fma(_centered(x, mean, k, c, F), _scale(rstd, gain, k, c, F)[None, :], offset[None, :])
+    h = relu(h) * BOOST
+    if DIGITS > 0:
+        h = tl.where(dropout_keep(row_keys(seed, k, r), first_column, c, THRESHOLD, DIGITS), h, 0.0)
+    return h
+
+
+@triton.jit
+def backward_tile(
+    grad,
+    x,
+    mean,
+    rstd,
+    gain,
+    shift,
+    seed,
+    grad_x,
+    sums,
+    rows,
+    k,
+    r,
+    first_column,
+    c,
+    F: tl.constexpr,
+    THRESHOLD: tl.constexpr,
+    DIGITS: tl.constexpr,
+    BOOST: tl.constexpr,
+):
+    """Take a tile of the activation's gradient back to x, as if the statistics were constants.
+
+    The column sums for `finish_backward` go to sums [K, row blocks, 2, F], by program axis 0.
+    """
+    values = load_tile(x + k * rows * F, r, c, r < rows, F)
+    h = activated(
+        values, mean, rstd, gain, shift, seed, k, r, first_column, c, F, THRESHOLD, DIGITS, BOOST
+    )
+    grad = tl.where(h != 0, grad * BOOST, 0.0)
+    store_tile(
+        grad_x + k * rows * F, r, c, r < rows, F, grad * _scale(rstd, gain, k, c, F)[None, :]
+    )
+    sums += (k * tl.num_programs(0) + tl.program_id(0)) * 2 * F + c
+    tl.store(sums, tl.sum(grad, 0), c < F)
+    tl.store(sums + F, tl.sum(grad * _centered(values, mean, k, c, F), 0), c < F)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _forward(
+    x,
+    mean,
+    rstd,
+    gain,
+    shift,
+    seed,
+    out,
+    rows,
+    F: tl.constexpr,
+    THRESHOLD: tl.constexpr,
+    DIGITS: tl.constexpr,
+    BOOST: tl.constexpr,
+    BR: tl.constexpr,
+    BF: tl.constexpr,
+):
+    r, c, k = block_range(0, BR), block_range(1, BF), tl.program_id(2).to(tl.int64)
+    values = load_tile(x + k * rows * F, r, c, r < rows, F)
+    first = tl.program_id(1) * BF
+    h = activated(
+        values, mean, rstd, gain, shift, seed, k, r, first, c, F, THRESHOLD, DIGITS, BOOST
+    )
+    store_tile(out + k * rows * F, r, c, r < rows, F, h)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _backward(
+    grad,
+    x,
+    mean,
+    rstd,
+    gain,
+    shift,
+    seed,
+    grad_x,
+    sums,
+    rows,
+    F: tl.constexpr,
+    THRESHOLD: tl.constexpr,
+    DIGITS: tl.constexpr,
+    BOOST: tl.constexpr,
+    BR: tl.constexpr,
+    BF: tl.constexpr,
+):
+    r, c, k = block_range(0, BR), block_range(1, BF), tl.program_id(2).to(tl.int64)
+    tile = load_tile(grad + k * rows * F, r, c, r < rows, F)
+    first = tl.program_id(1) * BF
+    backward_tile(
+        tile,
+        x,
+        mean,
+        rstd,
+        gain,
+        shift,
+        seed,
+        grad_x,
+        sums,
+        rows,
+        k,
+        r,
+        first,
+        c,
+        F,
+        THRESHOLD,
+        DIGITS,
+        BOOST,
+    )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _finish(
+    x,
+    mean,
+    rstd,
+    gain,
+    count,
+    totals,
+    grad_x,
+    grad_gain,
+    grad_shift,
+    rows,
+    F: tl.constexpr,
+    BATCH_STATS: tl.constexpr,
+    BR: tl.constexpr,
+    BF: tl.constexpr,
+):
+    r, c, k = block_range(0, BR), block_range(1, BF), tl.program_id(2).to(tl.int64)
+    inverse_deviation = _scale(rstd, None, k, c, F)
+    shift_total = load_row(totals, 2 * k, c, F)
+    gain_total = load_row(totals, 2 * k + 1, c, F) * inverse_deviation
+    if tl.program_id(0) == 0:
+        tl.store(grad_shift + k * F + c, shift_total, c < F)
+        tl.store(grad_gain + k * F + c, gain_total, c < F)
+    if BATCH_STATS:
+        real = real_rows(count, rows)
+        centered = _centered(load_tile(x + k * rows * F, r, c, r < real, F), mean, k, c, F)
+        through = shift_total[None, :] + centered * (gain_total * inverse_deviation)[None, :]
+        through *= (_scale(rstd, gain, k, c, F) / real)[None, :]
+        grad_x += k * rows * F
+        store_tile(grad_x, r, c, r < real, F, load_tile(grad_x, r, c, r < real, F) - through)
+
+
+def _tiling(x: Tensor) -> tuple[tuple[int, int, int], dict[str, int]]:
+    experts, rows, width = x.shape
+    columns = block_for(width, MOST_COLUMNS)
+    grid = triton.cdiv(rows, BLOCK_ROWS), triton.cdiv(width, columns), experts
+    return grid, {"F": width, "BR": BLOCK_ROWS, "BF": columns}
+
+
+def column_sums(x: Tensor, row_blocks: int) -> Tensor:
+    return x.new_empty(x.size(0), row_blocks, 2, x.size(2), dtype=torch.float32)
+
+
+def finish_backward(activation: tuple[Any, ...], sums: Tensor, *gradients: Tensor) -> None:
+    """Reduce the blocks' sums, and add the gradient that flows through the batch's statistics."""
+    x, mean, rstd, gain, _, _, _, batch_stats, count = activation
+    (row_blocks, *grid), shape = _tiling(x)
+    arguments = x, mean, rstd, gain, count, sums.sum(1), *gradients, x.size(1)
+    row_blocks = max(row_blocks, 1) if batch_stats else 1
+    launch(_finish, (row_blocks, *grid), *arguments, BATCH_STATS=batch_stats, **shape)
+
+
+def activate(*arguments: Any) -> None:
+    x, *columns, seed, dropout, _, _, out = arguments
+    grid, shape = _tiling(x)
+    constants = dropout_constants(seed, dropout)
+    launch(_forward, grid, x, *columns, seed, out, x.size(1), **constants, **shape)
+
+
+def activate_backward(grad: Tensor, *arguments: Any) -> None:
+    activation, gradients = arguments[:-3], arguments[-3:]
+    x, *columns, seed, dropout, _, _ = activation
+    grid, shape = _tiling(x)
+    sums = column_sums(x, grid[0])
+    tensors = grad, x, *columns, seed, gradients[0], sums
+    launch(_backward, grid, *tensors, x.size(1), **dropout_constants(seed, dropout), **shape)
+    finish_backward(activation, sums, *gradients)

@@ -1,0 +1,27 @@
+"""The one place that launches a kernel."""
+
+from typing import Any
+
+import triton
+from torch import Tensor
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    if all(grid):
+        kernel[grid](*arguments, **constants)
+
+
+def block_for(width: int, largest: int, smallest: int = 1) -> int:
+    return max(smallest, min(largest, triton.next_power_of_2(width)))
+
+
+def expert_stride(tensor: Tensor | None) -> int:
+    """1 if each expert has its own part of [K, ...], 0 if they share [1, ...]."""
+    return int(tensor is not None and tensor.size(0) > 1)
+
+
+def wanted(result: Tensor, dims: int) -> Tensor | None:
+    """The placeholder for a result that is not wanted has no elements."""
+    return result if result.dim() == dims and result.numel() else None
