@@ -1,4 +1,4 @@
-"""Builds moefast._C with ninja. The metadata is in pyproject.toml."""
+"""Builds moefast._C and, where nvcc is found, moefast._cuda, with ninja."""
 
 import os
 import platform
@@ -13,47 +13,67 @@ import ninja
 import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 SOURCE = Path(__file__).parent.resolve() / "csrc"
-SHARED_SOURCES = ["bindings.cpp", "cpu/dispatch.cpp", "cpu/memory.cpp", "cpu/parallel.cpp"]
-# Contraction is off so that a value computed again in the backward pass has the same bits.
-FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-Wall"]
+FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall"]
+# Machine code for Ampere and Hopper, and PTX that the driver compiles for later GPUs.
+CUDA_ARCHITECTURES = [
+    "-gencode=arch=compute_80,code=sm_80",
+    "-gencode=arch=compute_90,code=[sm_90,compute_90]",
+]
+NVCC = shutil.which("nvcc") or shutil.which("nvcc", path=f"{os.environ.get('CUDA_HOME')}/bin")
+CXX = [
+    *shlex.split(os.environ.get("CXX", "c++")),
+    *FLAGS,
+    *shlex.split(os.environ.get("CXXFLAGS", "")),
+]
+
+Steps = tuple[dict[str, tuple[list[str], str]], list[str]]  # object: (command, source); the linker
 
 
-def instruction_sets() -> list[str]:
-    machine = platform.machine().lower()
+def cpu_steps() -> Steps:
+    # On Linux OpenMP shares PyTorch's threads; on macOS a second runtime aborts the process.
+    threads = "-pthread" if sys.platform == "darwin" else "-fopenmp"
+    # Contraction is off so that a value computed again in the backward pass has the same bits.
+    compiler = [*CXX, threads, "-ffp-contract=off"]
+    shared = ["bindings", "dispatch", "memory", "parallel"]
+    objects = {name: (compiler, f"cpu/{name}.cpp") for name in shared}
     vector_sets = {"x86_64": ["avx2", "avx512"], "aarch64": ["neon"], "arm64": ["neon"]}
-    return ["portable", *vector_sets.get(machine, [])]
+    for name in ["portable", *vector_sets.get(platform.machine(), [])]:
+        defines = [f"-DMOEFAST_TARGET={name}", f"-DMOEFAST_{name.upper()}"]
+        objects[name] = (compiler + defines, "cpu/target.cpp")
+    return objects, compiler + (
+        ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
+    )
+
+
+def cuda_steps() -> Steps:
+    nvcc = [str(NVCC), "-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+    nvcc += CUDA_ARCHITECTURES
+    return {"bindings": (CXX, "cuda/bindings.cpp"), "target": (nvcc, "cuda/target.cu")}, nvcc
 
 
 class NinjaBuild(build_ext):
     def build_extension(self, extension: Extension) -> None:
-        compiler = shlex.split(os.environ.get("CXX", "c++"))
-        includes = [SOURCE, pybind11.get_include(), sysconfig.get_path("include")]
-        # On Linux OpenMP shares PyTorch's threads; on macOS a second runtime aborts the process.
-        threads = ["-pthread"] if sys.platform == "darwin" else ["-fopenmp"]
-        flags = [*FLAGS, *threads, *shlex.split(os.environ.get("CXXFLAGS", ""))]
-        linking = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
-
-        folder = Path(self.build_temp).resolve()
+        objects, linker = cpu_steps() if extension.name == "moefast._C" else cuda_steps()
+        includes = [
+            f"-I{p}" for p in (SOURCE, pybind11.get_include(), sysconfig.get_path("include"))
+        ]
+        folder = Path(self.build_temp, extension.name).resolve()
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "build.ninja").open("w") as file:
-            writer = ninja.Writer(file, width=1000)
-            command = shlex.join([*compiler, *flags, *(f"-I{path}" for path in includes)])
-            command += " $defines -MMD -MF $out.d -c $in -o $out"
-            writer.rule("compile", command, "compile $out", depfile="$out.d")
-            command = shlex.join([*compiler, *flags, *linking]) + " -shared $in -o $out"
-            writer.rule("link", command, "link $out")
-            objects = []
-            for name in SHARED_SOURCES:
-                objects += writer.build(Path(name).stem + ".o", "compile", str(SOURCE / name))
-            for name in instruction_sets():
-                defines = {"defines": f"-DMOEFAST_TARGET={name} -DMOEFAST_{name.upper()}"}
-                target = str(SOURCE / "cpu/target.cpp")
-                objects += writer.build(f"{name}.o", "compile", target, variables=defines)
-            writer.build("library.so", "link", objects)
+            writer = ninja.Writer(file)
+            writer.rule("compile", "$tool -MMD -MF $out.d -c $in -o $out", "$out", "$out.d")
+            writer.rule("link", "$tool -shared $in -o $out", "$out")
+            for name, (compiler, source) in objects.items():
+                tool = {"tool": shlex.join(compiler + includes)}
+                writer.build(f"{name}.o", "compile", str(SOURCE / source), variables=tool)
+            inputs = [f"{name}.o" for name in objects]
+            writer.build("library.so", "link", inputs, variables={"tool": shlex.join(linker)})
         program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
-        subprocess.run([program, "-C", str(folder)], check=True)
+        if subprocess.run([program, "-C", str(folder)]).returncode:
+            raise CompileError(f"{extension.name} did not compile")
 
         output = Path(self.get_ext_fullpath(extension.name))
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -61,8 +81,10 @@ class NinjaBuild(build_ext):
         shutil.copy(folder / "library.so", output)
 
 
-setup(
-    # The kernels need GCC's or Clang's vector extension; Windows runs on the reference.
-    ext_modules=[] if sys.platform == "win32" else [Extension("moefast._C", sources=[])],
-    cmdclass={"build_ext": NinjaBuild},
-)
+extensions = []
+if sys.platform != "win32":  # the kernels need GCC's or Clang's vector extension
+    extensions.append(Extension("moefast._C", sources=[]))
+    if NVCC:  # optional, since Triton can serve every GPU op
+        extensions.append(Extension("moefast._cuda", sources=[], optional=True))
+
+setup(ext_modules=extensions, cmdclass={"build_ext": NinjaBuild})

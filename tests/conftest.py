@@ -77,3 +77,9 @@ def device(request, monkeypatch):
             yield device
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def examples(request):
+    """How many large random cases to try: the interpreter takes seconds for each."""
+    return 3 if request.node.callspec.params["device"] == "interpreted" else 25

@@ -1,9 +1,10 @@
 """Random graphs, and the comparison of a back end with the reference."""
 
 import torch
-from torch_geometric.data import Batch, Data
+from torch_geometric.data import Batch, Data, InMemoryDataset
 
 from moefast import GraphPlan, use_backend
+from moefast.data.graphs import Graphs
 
 # A kernel may be this many times as far from float64 as PyTorch's own float32, which is counted
 # as at least one rounding of the largest value.
@@ -86,6 +87,12 @@ def random_graphs(in_channels, edge_channels=None, sizes=(6, 9, 1, 12, 2, 7, 5))
 
 def random_batch(*args, **kwargs):
     return Batch.from_data_list(random_graphs(*args, **kwargs))
+
+
+def graphs_from(data_list):
+    data, slices = InMemoryDataset.collate(data_list)
+    ptr = slices["x"], slices["edge_index"]
+    return Graphs(data.x, data.edge_index, *ptr, data.y, data.edge_attr, env_id=data.env_id)
 
 
 def assert_as_exact(name, got, single, double, floor=0.0):

@@ -1,4 +1,4 @@
-#include "cpu/kernel.h"
+#include "common/kernel.h"
 
 namespace moefast {
 

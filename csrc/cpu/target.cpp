@@ -17,7 +17,7 @@
 #include "common/correlation.h"
 #include "common/entmax.h"
 #include "common/random.h"
-#include "cpu/kernel.h"
+#include "common/kernel.h"
 #include "cpu/memory.h"
 #include "cpu/parallel.h"
 

@@ -1,7 +1,7 @@
 # Builds and runs kernels_test.cpp. The top-level targets `asan` and `neon` set the variables.
 CSRC := $(dir $(lastword $(MAKEFILE_LIST)))..
 FLAGS := -std=c++17 -ffp-contract=off -Wall -Wno-psabi -pthread -I$(CSRC) -MMD $(FLAGS_EXTRA)
-OBJECTS := $(addprefix $(OUT)/,$(addsuffix .o,kernels_test dispatch memory parallel portable wide $(SETS)))
+OBJECTS := $(addprefix $(OUT)/,$(addsuffix .o,kernels_test emulated_cuda dispatch memory parallel portable wide $(SETS)))
 vpath %.cpp $(CSRC)/cpu $(CSRC)/tests
 
 .PHONY: run

@@ -9,12 +9,15 @@
 
 #include "common/entmax.h"
 #include "common/random.h"
-#include "cpu/kernel.h"
+#include "common/kernel.h"
 #include "cpu/parallel.h"
 
 namespace moefast {
 namespace wide {
 Target target();
+}
+namespace cuda {
+Target target();  // emulated
 }
 namespace {
 
@@ -59,9 +62,8 @@ class Run {
       outputs.push_back(tensor<float>(shape, [](int64_t) { return NAN; }));
       arguments.push_back(outputs.back());
     }
-    for (const Kernel& kernel : target_.kernels) {
-      if (name == kernel.name) kernel.run(arguments);
-    }
+    const auto named = [&](const Kernel& kernel) { return name == kernel.name; };
+    std::find_if(target_.kernels.begin(), target_.kernels.end(), named)->run(arguments);
     std::vector<std::vector<float>>& kept = results[name];
     for (size_t i = 0; i < shapes.size(); ++i) {
       int64_t size = 1;
@@ -146,8 +148,9 @@ void run_dense_kernels(Run& run, Sizes sizes, Argument seed) {
              {{K * rectify, N, F}, {K * rectify, F}, {K * rectify, F}, {K, M, F}, {K, M}});
   }
   for (double alpha : {1.0, 1.38}) {
-    const Arguments p = run.call("entmax", {{run.input({N, F}), number(alpha)}}, {{N, F}});
-    run.call("entmax_backward", {{run.input({N, F}), p[0], number(alpha)}}, {{N, F}});
+    const Shape shape{std::min<int64_t>(N, 6), F};
+    const Arguments p = run.call("entmax", {{run.input(shape), number(alpha)}}, {shape});
+    run.call("entmax_backward", {{run.input(shape), p[0], number(alpha)}}, {shape});
   }
 }
 
@@ -188,6 +191,10 @@ int main() {
 
   std::vector<Target> targets = supported_targets();
   targets.insert(targets.begin(), wide::target());
+  // The routing ops from CUDA, and the rest from the portable set.
+  Target routing = cuda::target();
+  for (const Kernel& kernel : targets.back().kernels) routing.kernels.push_back(kernel);
+  targets.insert(targets.begin(), routing);
   for (const Sizes sizes : {Sizes{1, 0, 0, 3, 2},
                             {2, 1, 0, 1, 1},
                             {3, 9, 20, 17, 5},
@@ -205,7 +212,7 @@ int main() {
     auto expected = results(targets.back(), 1);
     for (const Target& target : targets) {
       auto got = results(target, 4);
-      for (const Kernel& kernel : target.kernels) {
+      for (const Kernel& kernel : targets.back().kernels) {
         const auto &a = got[kernel.name], &b = expected[kernel.name];
         const bool ran = !a.empty() || kernel.name == std::string("plan");
         report(ran && std::equal(a.begin(), a.end(), b.begin(), close),

@@ -236,6 +236,7 @@ def linear_backward(grad: Tensor, *arguments: Any) -> None:
         X_STRIDE=expert_stride(x),
         RECTIFY=rectify,
         SPLITS=splits,
+        maxnreg=255,  # or ptxas spills a few registers to gain occupancy
         BR=depth,
         BI=in_block,
         BO=out_block,

@@ -10,7 +10,12 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     if all(grid):
-        kernel[grid](*arguments, **constants)
+        run_kernel(kernel, grid, *arguments, **constants)
+
+
+def run_kernel(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """Replaced to count launches, or to compile without a GPU."""
+    kernel[grid](*arguments, **constants)
 
 
 def block_for(width: int, largest: int, smallest: int = 1) -> int:

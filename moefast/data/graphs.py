@@ -16,11 +16,13 @@ class GraphBatch:
 
     x: Tensor
     edge_index: Tensor
-    batch: Tensor | None
-    y: Tensor | None
+    batch: Tensor
+    y: Tensor
     num_graphs: int
     edge_attr: Tensor | None = None
     env_id: Tensor | None = None
+    # [1], if padded: the nodes from here on form one more graph, which num_graphs leaves out.
+    real_nodes: Tensor | None = None
     validated: bool = True  # at load time, so a model need not read the values again
 
 
@@ -69,18 +71,32 @@ class Graphs:
         if self.env_id is not None:
             check_shape("env_id", self.env_id, (len(self),))
 
-    def collate(self, index: Tensor) -> GraphBatch:
-        """Join the graphs at `index` into one batch."""
-        nodes, node_graph, first_node = _ranges(self.node_ptr, index)
-        edges, edge_graph, _ = _ranges(self.edge_ptr, index)
+    def collate(
+        self, index: Tensor, sizes: tuple[int, int] | None = None, padded: bool = False
+    ) -> GraphBatch:
+        """Join the graphs at `index` into one batch, on their device.
+
+        Given the `sizes` (nodes, edges) of the result, the host does not wait for the device.
+        If `padded`, these are larger than needed, by one node at least.
+        """
+        num_nodes, num_edges = sizes or (None, None)
+        nodes, node_graph, first_node = _ranges(self.node_ptr, index, num_nodes)
+        edges, edge_graph, _ = _ranges(self.edge_ptr, index, num_edges)
+        edge_index = self.edge_index[:, edges]
+        real_nodes = first_node[-1:] if padded else None
+        if real_nodes is not None:
+            # Loops spread over the padding's nodes, since a hub would be slow.
+            loops = torch.arange(len(edges), device=index.device) % (len(nodes) - real_nodes)
+            edge_index = edge_index.where(edge_graph < len(index), loops)
         return GraphBatch(
             x=self.x.index_select(0, nodes),
-            edge_index=self.edge_index[:, edges] + first_node[edge_graph],
+            edge_index=edge_index + first_node[edge_graph],
             batch=node_graph,
             y=self.y[index],
             num_graphs=len(index),
             edge_attr=None if self.edge_attr is None else self.edge_attr[edges],
             env_id=None if self.env_id is None else self.env_id[index],
+            real_nodes=None if real_nodes is None else real_nodes.int(),
         )
 
 
@@ -114,10 +130,14 @@ def concatenate(parts: Sequence[Graphs]) -> Graphs:
     return Graphs(**joined)
 
 
-def _ranges(ptr: Tensor, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The items of the chosen ranges, the range of each, and where each range now starts."""
+def _ranges(ptr: Tensor, index: Tensor, total: int | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The items of the chosen ranges, the range of each, and the ranges' new offsets.
+
+    Items that fill up to `total` are copies of item 0, in a range of their own.
+    """
     start = ptr[index]
-    size = ptr[index + 1] - start
-    owner = torch.repeat_interleave(size)
-    first = size.cumsum(0) - size
-    return torch.arange(len(owner), device=ptr.device) + (start - first)[owner], owner, first
+    first = offsets(ptr[index + 1] - start)
+    position = torch.arange(int(first[-1]) if total is None else total, device=ptr.device)
+    owner = torch.searchsorted(first[1:], position, right=True)
+    moved = torch.nn.functional.pad(start - first[:-1], (0, 1))
+    return (position + moved[owner]).where(owner < len(index), 0), owner, first

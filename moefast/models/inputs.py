@@ -1,5 +1,6 @@
 """Reading a PyG batch, with a clear error for what a model cannot take."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,12 +9,36 @@ from torch import Tensor
 from moefast._checks import INDEX_TYPES, check_finite, check_index_type, check_range, check_shape
 from moefast.data.graphs import GraphBatch
 from moefast.nn.gin import Features
-from moefast.ops._plan import GraphPlan
+from moefast.ops import mask_stats, pool
+from moefast.ops._plan import GraphPlan, edge_counts
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A checked batch. Its methods give results for the real graphs, without the padding."""
+
+    x: Tensor
+    edge_attr: Tensor | None
+    env_id: Tensor | None
+    plan: GraphPlan
+    num_graphs: int
+    real_nodes: Tensor | None
+    validated: bool
+
+    def pool(self, x: Tensor, reduce: str) -> Tensor:
+        return pool(x, self.plan, reduce)[:, : self.num_graphs]
+
+    def mask_stats(self, mask: Tensor) -> tuple[Tensor, Tensor]:
+        keep_rate, corr = mask_stats(mask, self.plan)
+        return keep_rate[: self.num_graphs], corr[: self.num_graphs]
+
+    def edge_counts(self) -> Tensor:
+        return edge_counts(self.plan)[: self.num_graphs]
 
 
 def read_batch(
     batch: Any, in_channels: Features, edge_channels: Features | None, like: Tensor
-) -> tuple[GraphBatch, GraphPlan]:
+) -> Inputs:
     """Check a `Batch` or a single `Data` against a model whose parameters are `like`.
 
     Edge features are dropped if the model takes none.
@@ -26,6 +51,9 @@ def read_batch(
     _check_features("x", x, "N", in_channels, like, read_values)
     node_graph = getattr(batch, "batch", None)
     num_graphs = getattr(batch, "num_graphs", None)
+    real_nodes = batch.real_nodes if isinstance(batch, GraphBatch) else None
+    padding = int(real_nodes is not None)
+    num_graphs = None if num_graphs is None else num_graphs + padding
     plan = GraphPlan(edge_index, x.size(0), node_graph, num_graphs, check=not validated)
     edge_attr = None
     if edge_channels is not None:
@@ -34,16 +62,10 @@ def read_batch(
                 "the model was built with edge_channels, but the batch has no edge_attr"
             )
         _check_features("edge_attr", edge_attr, plan.num_edges, edge_channels, like, read_values)
-    return GraphBatch(
-        x=x,
-        edge_index=edge_index,
-        batch=node_graph,
-        y=None,
-        num_graphs=plan.num_graphs,
-        edge_attr=edge_attr,
-        env_id=getattr(batch, "env_id", None),
-        validated=not read_values,
-    ), plan
+    env_id = getattr(batch, "env_id", None)
+    return Inputs(
+        x, edge_attr, env_id, plan, plan.num_graphs - padding, real_nodes, not read_values
+    )
 
 
 def read_labels(name: str, y: Tensor, logits: Tensor, validated: bool) -> Tensor:

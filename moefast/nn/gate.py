@@ -14,9 +14,9 @@ class EntmaxGate(nn.Module):
         self.moments = RunningMoments(1, in_channels)
         self.mlp = GroupedMLP(1, in_channels, hidden_channels, 1)
 
-    def forward(self, features: Tensor, graphs: Tensor | None = None) -> Tensor:
-        """The features get no gradient. `graphs` [1] counts those ahead of the padding."""
+    def forward(self, features: Tensor) -> Tensor:
+        """The features get no gradient."""
         rows = features.detach().flatten(0, 1)[None]
-        mean, rstd, _ = self.moments(rows, None if graphs is None else graphs * features.size(1))
+        mean, rstd, _ = self.moments(rows)
         scores = self.mlp(((rows - mean) * rstd).to(rows.dtype))
         return entmax(scores.view(features.shape[:2]).to(features.dtype), self.alpha)

@@ -8,6 +8,7 @@ from moefast._options import check_options, option
 from moefast.data.datasets import DATASETS, SHIFTS
 from moefast.models import METHODS
 from moefast.training.presets import preset_options
+from moefast.training.step import PRECISIONS
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class TrainConfig:
     refresh_batches: int = option(
         8, "batches that refresh BatchNorm before each evaluation; 0 turns it off", minimum=0
     )
+    precision: str = option("float32", "of a GPU's matrix products", choices=PRECISIONS)
+    cuda_graphs: bool = option(True, "on a GPU, replay steps as CUDA graphs")
 
     def __post_init__(self) -> None:
         check_options(self)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from moefast._storage import write_json
-from moefast.data.graphs import Dataset, GraphBatch
+from moefast.data.loader import Loader
 from moefast.data.splits import SPLITS
 from moefast.training import metrics
+from moefast.training.capture import CapturedSteps
 from moefast.training.checkpoints import Blueprint, restore_checkpoint, save_checkpoint
 from moefast.training.config import TrainConfig
 from moefast.training.progress import Progress
-from moefast.training.step import train_step
+from moefast.training.step import fused_adam, set_learning_rate, train_step
 
 EVAL_BATCH_SIZE = {"cpu": 64, "cuda": 1024}  # predictions do not depend on it
 HISTORY_KIND, HISTORY_VERSION = "history", 1
@@ -28,24 +29,31 @@ class Trainer:
     replacing that checkpoint. A killed run therefore repeats at most one epoch, bit for bit."""
 
     def __init__(
-        self, blueprint: Blueprint, dataset: Dataset, config: TrainConfig, seed: int, folder: Path
+        self,
+        blueprint: Blueprint,
+        loader: Loader,
+        splits: dict[str, Tensor],
+        config: TrainConfig,
+        seed: int,
+        folder: Path,
     ) -> None:
-        self.blueprint, self.dataset, self.config = blueprint, dataset, config
+        self.blueprint, self.loader, self.splits, self.config = blueprint, loader, splits, config
         self.seed, self.folder = seed, folder
-        self.device = dataset.graphs.x.device
+        self.device = loader.device
         self._seed_generators(0)
         self.model = blueprint.build().to(self.device)
-        self.optimizer = torch.optim.Adam(
-            self.model.parameters(), config.lr, weight_decay=config.weight_decay, fused=True
-        )
+        self.optimizer = fused_adam(self.model, config.lr, config.weight_decay)
         self.latest = folder / "latest.safetensors"
         self.history: metrics.History = []
         if self.latest.exists():
             self.history = restore_checkpoint(self.latest, self.model, self.optimizer)
+        self.step = partial(train_step, self.model, self.optimizer, precision=config.precision)
+        use_graphs = config.cuda_graphs and self.device.type == "cuda"
+        self.captured = CapturedSteps(self.step, loader.graphs) if use_graphs else None
 
     def run(self) -> metrics.History:
         epochs = self.model.total_epochs(self.config.epochs)
-        steps = math.ceil(len(self.dataset.splits["train"]) / self.config.batch_size)
+        steps = math.ceil(len(self.splits["train"]) / self.config.batch_size)
         with Progress(self.seed, self.history, epochs, steps) as progress:
             for epoch in range(len(self.history), epochs):
                 self.history.append(self._run_epoch(epoch, progress))
@@ -56,18 +64,20 @@ class Trainer:
 
     def _run_epoch(self, epoch: int, progress: Progress) -> dict[str, Any]:
         start = time.perf_counter()
-        config, model, splits = self.config, self.model, self.dataset.splits
+        config, model, splits = self.config, self.model, self.splits
         self._seed_generators(epoch + 1)
         stage = model.start_epoch(epoch, config.epochs)
         rate = metrics.learning_rate(config.lr, self.history, config.patience)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
+        set_learning_rate(self.optimizer, rate)
 
         model.train()
         order = splits["train"][torch.randperm(len(splits["train"]))]
         losses = []
-        for batch in self._batches(order, config.batch_size):
-            losses.append(train_step(model, self.optimizer, batch))
+        for index, sizes in self.loader.selections(order, config.batch_size):
+            if self.captured is None:
+                losses.append(self.step(self.loader.graphs.collate(index, sizes)))
+            else:
+                losses.append(self.captured(index, sizes, stage))
             progress.end_step()
         loss = {name: torch.stack([x[name] for x in losses]).mean().item() for name in losses[0]}
         if not math.isfinite(loss["total"]):
@@ -79,11 +89,11 @@ class Trainer:
             # Whole batches only: a short one would weigh as much in the average.
             count = max(1, min(config.refresh_batches, len(order) // config.batch_size))
             model.refresh_batch_norm(
-                self._batches(order[: count * config.batch_size], config.batch_size)
+                self.loader.batches(order[: count * config.batch_size], config.batch_size)
             )
         size = EVAL_BATCH_SIZE.get(self.device.type, config.batch_size)
         results = {
-            name: metrics.evaluate(model, self._batches(splits[name], size))
+            name: metrics.evaluate(model, self.loader.batches(splits[name], size))
             for name in SPLITS[1:]
             if name in splits
         }
@@ -109,9 +119,6 @@ class Trainer:
     def _write_history(self) -> None:
         content = {"format": HISTORY_KIND, "version": HISTORY_VERSION, "epochs": self.history}
         write_json(self.folder / "history.json", content)
-
-    def _batches(self, index: Tensor, size: int) -> Iterator[GraphBatch]:
-        return map(self.dataset.graphs.collate, index.to(self.device).split(size))
 
     def _seed_generators(self, stream: int) -> None:
         torch.manual_seed(int(np.random.SeedSequence([self.seed, stream]).generate_state(1)[0]))

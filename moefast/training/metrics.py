@@ -23,7 +23,6 @@ def evaluate(model: Method, batches: Iterable[GraphBatch]) -> tuple[float, dict[
     logits, labels = [], []
     diagnostics: dict[str, list[Tensor]] = defaultdict(list)
     for batch in batches:
-        assert batch.y is not None
         out = model(batch)
         logits.append(out.logits)
         labels.append(batch.y)

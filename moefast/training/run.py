@@ -1,7 +1,7 @@
 """A run folder: its config, a subfolder for each seed, and metrics.json."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import moefast
 from moefast._storage import check_format, write_json
 from moefast.data import load_dataset
 from moefast.data.graphs import Dataset
+from moefast.data.loader import Loader
 from moefast.data.splits import SPLITS
 from moefast.training import metrics
 from moefast.training.checkpoints import Blueprint
@@ -53,6 +54,8 @@ def resumed_config(folder: Path, given: dict[str, Any]) -> RunConfig:
 def train(config: RunConfig, folder: Path, device: torch.device, resume: bool) -> list[Any]:
     """Train every seed that is not finished, and return the seeds' summaries."""
     backend = moefast.backend_for(torch.empty(0, device=device))
+    if config.training.precision != "float32" and device.type != "cuda":
+        raise ValueError(f"--precision {config.training.precision} needs --device cuda")
     if not resume:
         _require_unused(folder)
     data = config.data
@@ -76,8 +79,7 @@ def train(config: RunConfig, folder: Path, device: torch.device, resume: bool) -
             if not resume:
                 _require_unused(folder)  # again, now that no other process can start here
             _write_config(folder, config, {"source": dataset.source, "sizes": sizes})
-            dataset = replace(dataset, graphs=dataset.graphs.to(device))
-            return _train_seeds(config, dataset, folder, backend.name)
+            return _train_seeds(config, dataset, folder, device, backend.name)
     except Timeout as error:
         raise RuntimeError(f"another process is training in {folder}") from error
 
@@ -101,16 +103,20 @@ def _write_config(folder: Path, config: RunConfig, data: dict[str, Any]) -> None
     write_json(folder / "config.json", content)
 
 
-def _train_seeds(config: RunConfig, dataset: Dataset, folder: Path, backend: str) -> list[Any]:
+def _train_seeds(
+    config: RunConfig, dataset: Dataset, folder: Path, device: torch.device, backend: str
+) -> list[Any]:
     shapes = {
         "in_channels": dataset.graphs.x.size(1),
         "num_classes": dataset.num_classes,
         "num_environments": dataset.num_environments,
     }
     blueprint = Blueprint(config.method, shapes | asdict(config.model))
-    runs = []
+    loader, runs = Loader(dataset.graphs, device), []
     for seed in config.seeds:
-        trainer = Trainer(blueprint, dataset, config.training, seed, folder / f"seed-{seed}")
+        trainer = Trainer(
+            blueprint, loader, dataset.splits, config.training, seed, folder / f"seed-{seed}"
+        )
         runs.append(metrics.summarise(seed, trainer.run()))
         content = {
             "format": METRICS_KIND,

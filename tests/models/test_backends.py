@@ -2,13 +2,16 @@
 
 import copy
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 
 import moefast.reference
-from moefast import CausalMoE, use_backend
+from benchmarks.launches import intercepted_launches
+from moefast import CausalMoE, backend_for, use_backend
+from moefast.ops._linear import linear
 from tests.helpers import random_batch
 
 VARIANTS = {
@@ -70,14 +73,46 @@ def test_a_fused_step_calls_no_reference_op(device, variant):
             sys.setprofile(None)
         return calls
 
-    assert reference_calls() == set()
+    # Tracing the interpreter is slow, and the kernels' bodies cannot call the reference.
+    on_triton = backend_for(torch.empty(0, device=device)).name == "triton"
+    with (
+        intercepted_launches(lambda *_, **__: None)
+        if on_triton and device == "cpu"
+        else nullcontext()
+    ):
+        assert reference_calls() == set()
     with use_backend("reference"):
         assert reference_calls() >= {"aggregate", "linear", "entmax", "mask_stats", "edge_logits"}
 
 
 def test_the_same_seed_gives_the_same_bits(device):
+    if device == "cpu" and backend_for(torch.empty(0)).name == "triton":
+        pytest.skip("the interpreter has no threads that could race")
     model = CausalMoE(40, 3, 3, 70)
     batch = random_batch(40, sizes=[30] * 20)  # enough work for every thread
     first, second = step(model, batch, device), step(model, batch, device)
     for name in first:
         assert torch.equal(first[name], second[name]), name
+
+
+def test_autocast_stores_half_precision_and_sums_in_float32(device):
+    if backend_for(torch.empty(0, device=device)).name == "cpu":
+        pytest.skip("the C++ kernels compute in float32 under autocast")
+    half = torch.bfloat16 if device == "cuda" else torch.float16  # NumPy has no bfloat16
+    ones = torch.ones(1, 16, 4099, device=device)
+    with torch.autocast(device, half):
+        # Summed in half precision, these ones would stall at 2,048 at the latest.
+        out = linear(ones, ones, torch.full((1, 16), -4096.0, device=device))
+    assert (out.dtype, out.unique().tolist()) == (half, [3])
+
+    model, batch = build(VARIANTS["wide input"] | {"num_layers": 2})
+    model.masker.w2.data.mul_(1e-3)  # so that rounding flips no mask
+    expected = step(model, batch, device)
+    with torch.autocast(device, half):
+        got = step(model, batch, device)
+    torch.testing.assert_close(got["total"], expected["total"], rtol=0.02, atol=0)
+    for name in ("experts.convs.0.mlp.first.weight", "masker.w1", "heads.first.weight"):
+        assert got[name].dtype == torch.float32
+        assert (
+            torch.cosine_similarity(got[name].flatten(), expected[name].flatten(), 0, 1e-30) > 0.9
+        )

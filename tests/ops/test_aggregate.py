@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch_geometric.utils import scatter
 
@@ -44,18 +44,22 @@ def test_odd_graphs(device, kind, reduce, attr):
     compare(device, odd_graph(kind), 2, 11, reduce, attr == "shared", attr, strided)
 
 
-@given(
-    sizes=st.lists(st.integers(0, 60), min_size=1, max_size=4),
-    experts=st.integers(1, 4),
-    width=st.integers(1, 150),
-    reduce=st.sampled_from(["sum", "mean", "max"]),
-    shared_x=st.booleans(),
-    attr=st.sampled_from([None, "shared", "each"]),
-)
-def test_random_graphs(device, sizes, experts, width, reduce, shared_x, attr):
-    torch.manual_seed(0)
-    edge_index, batch = random_edges(sizes)
-    compare(device, (edge_index, len(batch)), experts, width, reduce, shared_x, attr)
+def test_random_graphs(device, examples):
+    @settings(max_examples=examples)
+    @given(
+        sizes=st.lists(st.integers(0, 60), min_size=1, max_size=4),
+        experts=st.integers(1, 4),
+        width=st.integers(1, 150),
+        reduce=st.sampled_from(["sum", "mean", "max"]),
+        shared_x=st.booleans(),
+        attr=st.sampled_from([None, "shared", "each"]),
+    )
+    def check(sizes, experts, width, reduce, shared_x, attr):
+        torch.manual_seed(0)
+        edge_index, batch = random_edges(sizes)
+        compare(device, (edge_index, len(batch)), experts, width, reduce, shared_x, attr)
+
+    check()
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max"])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moefast.ops._activate import Activation, activate
@@ -40,15 +40,19 @@ def test_batch_norm_relu_dropout_linear(device, shape, dropout):
     compare_layer(device, *shape, dropout)
 
 
-@given(
-    experts=st.integers(1, 3),
-    rows=st.integers(8, 280),
-    width=st.integers(1, 140),
-    out=st.integers(1, 140),
-)
-def test_random_shapes(device, experts, rows, width, out):
-    torch.manual_seed(0)
-    compare_layer(device, experts, rows, width, out, 0.5)
+def test_random_shapes(device, examples):
+    @settings(max_examples=examples)
+    @given(
+        experts=st.integers(1, 3),
+        rows=st.integers(8, 280),
+        width=st.integers(1, 140),
+        out=st.integers(1, 140),
+    )
+    def check(experts, rows, width, out):
+        torch.manual_seed(0)
+        compare_layer(device, experts, rows, width, out, 0.5)
+
+    check()
 
 
 def test_padding_stays_out_of_the_statistics(device):

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from moefast._checks import check_at_least, check_choice
-from moefast.data.graphs import GraphBatch
 from moefast.models.causal_moe import gate_features
 from moefast.models.causal_moe.config import CausalMoEConfig
 from moefast.models.causal_moe.loss import CausalMoELoss, causal_moe_loss
 from moefast.models.causal_moe.output import CausalMoEOutput
-from moefast.models.inputs import read_batch
+from moefast.models.inputs import Inputs, read_batch
 from moefast.models.method import Method
 from moefast.nn.edge_masker import EdgeMasker, Subgraphs
 from moefast.nn.gate import EntmaxGate
@@ -19,9 +18,8 @@ from moefast.nn.gin import GroupedGIN
 from moefast.nn.linear import GroupedLinear, GroupedMLP
 from moefast.nn.losses import mean_over_pairs
 from moefast.nn.norm import statistics_momentum
-from moefast.ops import aggregate, mask_stats, pool
+from moefast.ops import aggregate
 from moefast.ops._activate import Activation, activate
-from moefast.ops._plan import GraphPlan, edge_counts
 from moefast.ops._random import edge_noise
 
 PERTURBATION_LOGIT = -2.1972246  # logistic noise falls below this one time in ten
@@ -131,9 +129,9 @@ class CausalMoE(Method):
         return self
 
     def forward(self, batch: Any) -> CausalMoEOutput:
-        batch, plan = read_batch(batch, self.in_channels, self.edge_channels, self.masker.b2)
-        z = self.encoder(batch.x, plan, batch.edge_attr)
-        draws = [self._predict(batch, plan, z, subgraphs) for subgraphs in self.masker(z, plan)]
+        inputs = read_batch(batch, self.in_channels, self.edge_channels, self.masker.b2)
+        z = self.encoder(inputs.x, inputs.plan, inputs.edge_attr, rows=inputs.real_nodes)
+        draws = [self._predict(inputs, z, subgraphs) for subgraphs in self.masker(z, inputs.plan)]
         if len(draws) == 1:
             return draws[0]
         means: dict[str, Any] = {
@@ -155,29 +153,27 @@ class CausalMoE(Method):
         return "gate only" if self.gate_only else "warm-up" if self.warm_up else ""
 
     def diagnostics(self, out: CausalMoEOutput) -> dict[str, Tensor]:
-        keep_rate, corr = mask_stats(out.edge_mask, out._plan)
-        edges = edge_counts(out._plan)
+        keep_rate, corr = out._inputs.mask_stats(out.edge_mask)
+        edges = out._inputs.edge_counts()
         return {
             "load": out.gate,
             "keep_rate": keep_rate.where(edges[:, None] > 0, torch.nan),
             "mask_correlation": mean_over_pairs(corr.abs()).where(edges > 1, torch.nan),
         }
 
-    def _predict(
-        self, batch: GraphBatch, plan: GraphPlan, z: Activation, subgraphs: Subgraphs
-    ) -> CausalMoEOutput:
+    def _predict(self, inputs: Inputs, z: Activation, subgraphs: Subgraphs) -> CausalMoEOutput:
         edge_mask, node_mask, edge_logits = subgraphs
-        seeds = self.experts.draw_seeds(plan.device)
-        vectors, logits = self._run_experts(batch, plan, edge_mask, node_mask, seeds)
+        seeds = self.experts.draw_seeds(inputs.plan.device)
+        vectors, logits = self._run_experts(inputs, edge_mask, node_mask, seeds)
         features = gate_features.output_features(logits.detach())
 
         label_probe = environment_probe = None
         if self.label_probe is not None:
             with torch.no_grad():
-                dropped = _dropped_part(activate(z)[0], plan, edge_mask)
-                perturbed = self._perturbed_logits(batch, plan, subgraphs, seeds)
-                kept_nodes = pool(node_mask[..., None], plan, "sum")[..., 0]
-                kept_edges = mask_stats(edge_mask, plan)[0].T * edge_counts(plan)
+                dropped = _dropped_part(activate(z)[0], inputs, edge_mask)
+                perturbed = self._perturbed_logits(inputs, subgraphs, seeds)
+                kept_nodes = inputs.pool(node_mask[..., None], "sum")[..., 0]
+                kept_edges = inputs.mask_stats(edge_mask)[0].T * inputs.edge_counts()
             label_probe = self.label_probe(dropped).to(logits.dtype)
             environment_entropy = torch.zeros_like(kept_nodes)
             if self.environment_probe is not None:
@@ -202,44 +198,43 @@ class CausalMoE(Method):
             _gate_probs=probs,
             _label_probe=label_probe,
             _environment_probe=environment_probe,
-            _batch=batch,
-            _plan=plan,
+            _inputs=inputs,
         )
 
     def _run_experts(
         self,
-        batch: GraphBatch,
-        plan: GraphPlan,
+        inputs: Inputs,
         edge_mask: Tensor,
         node_mask: Tensor,
         seeds: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         """Each expert's graph vectors [K, B, H] and logits [K, B, C]."""
-        h = activate(self.experts(batch.x, plan, batch.edge_attr, edge_mask, node_mask, seeds))
+        graph = inputs.x, inputs.plan, inputs.edge_attr
+        h = activate(self.experts(*graph, edge_mask, node_mask, seeds, inputs.real_nodes))
         if self.config.pool_nodes == "all":
-            vectors = pool(h, plan, self.config.pooling)
+            vectors = inputs.pool(h, self.config.pooling)
         else:
-            vectors = pool(h * node_mask[..., None], plan, "sum")
+            vectors = inputs.pool(h * node_mask[..., None], "sum")
             if self.config.pooling == "mean":
-                vectors = vectors / pool(node_mask[..., None], plan, "sum").clamp(min=1)
+                vectors = vectors / inputs.pool(node_mask[..., None], "sum").clamp(min=1)
         return vectors, self.heads(vectors).to(edge_mask.dtype)
 
     def _perturbed_logits(
-        self, batch: GraphBatch, plan: GraphPlan, subgraphs: Subgraphs, seeds: Tensor | None
+        self, inputs: Inputs, subgraphs: Subgraphs, seeds: Tensor | None
     ) -> Tensor:
         """The experts' logits without a tenth of the edges, under the same dropout."""
-        seed, rows = self.masker.noise_keys(plan, None)
+        seed, rows = self.masker.noise_keys(inputs.plan, None)
         noise = edge_noise(seed, rows, 1, PERTURBATION_COLUMN, logistic=True)
         edge_mask = subgraphs.edge_mask * (noise > PERTURBATION_LOGIT)
         with statistics_momentum(self.experts, 0):
-            return self._run_experts(batch, plan, edge_mask, subgraphs.node_mask, seeds)[1]
+            return self._run_experts(inputs, edge_mask, subgraphs.node_mask, seeds)[1]
 
 
-def _dropped_part(z: Tensor, plan: GraphPlan, edge_mask: Tensor) -> Tensor:
+def _dropped_part(z: Tensor, inputs: Inputs, edge_mask: Tensor) -> Tensor:
     """The mean of z [N, H] over the sources of the edges that each expert dropped: [K, B, H]."""
     dropped = 1 - edge_mask
-    count = pool(aggregate(dropped.new_ones(len(z), 1), plan, dropped), plan, "sum")
-    return pool(aggregate(z, plan, dropped), plan, "sum") / count.clamp(min=1)
+    count = inputs.pool(aggregate(dropped.new_ones(len(z), 1), inputs.plan, dropped), "sum")
+    return inputs.pool(aggregate(z, inputs.plan, dropped), "sum") / count.clamp(min=1)
 
 
 def _features(name: str, channels: Any) -> int | tuple[int, ...]:

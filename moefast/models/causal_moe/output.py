@@ -2,8 +2,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from moefast.data.graphs import GraphBatch
-from moefast.ops._plan import GraphPlan
+from moefast.models.inputs import Inputs
 
 
 @dataclass(frozen=True)
@@ -18,5 +17,4 @@ class CausalMoEOutput:
     _gate_probs: Tensor  # [B, K], the gate's own answer, also during warm-up
     _label_probe: Tensor | None  # [K, B, C]
     _environment_probe: Tensor | None  # [K, B, environments]
-    _batch: GraphBatch
-    _plan: GraphPlan
+    _inputs: Inputs

@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "common/host_device.h"
+
 namespace moefast {
 
 constexpr int kMaxDims = 4;
@@ -18,11 +20,11 @@ struct Array {
   T* data = nullptr;
   int64_t shape[kMaxDims] = {};
 
-  explicit operator bool() const { return data != nullptr; }
-  T& operator[](int64_t i) const { return data[i]; }
-  T* row(int64_t i) const { return data + i * shape[1]; }
+  MOEFAST_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+  MOEFAST_HOST_DEVICE T& operator[](int64_t i) const { return data[i]; }
+  MOEFAST_HOST_DEVICE T* row(int64_t i) const { return data + i * shape[1]; }
   // Row i of expert k in [K, N, F]. A first dimension of 1 is shared by all experts.
-  T* row(int64_t k, int64_t i) const {
+  MOEFAST_HOST_DEVICE T* row(int64_t k, int64_t i) const {
     return data + ((shape[0] == 1 ? 0 : k) * shape[1] + i) * shape[2];
   }
 };

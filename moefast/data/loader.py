@@ -1,0 +1,24 @@
+"""Batches collated on the device, with their sizes worked out on the host."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from moefast.data.graphs import GraphBatch, Graphs
+
+
+class Loader:
+    def __init__(self, graphs: Graphs, device: torch.device) -> None:
+        self.sizes = torch.stack([graphs.node_ptr.diff(), graphs.edge_ptr.diff()], dim=1).cpu()
+        self.graphs, self.device = graphs.to(device), device
+
+    def selections(self, index: Tensor, size: int) -> Iterator[tuple[Tensor, tuple[int, int]]]:
+        """For each batch: its part of `index`, on the device, and its nodes and edges."""
+        parts = zip(index.to(self.device).split(size), self.sizes[index].split(size), strict=True)
+        for part, sizes in parts:
+            nodes, edges = sizes.sum(0).tolist()
+            yield part, (nodes, edges)
+
+    def batches(self, index: Tensor, size: int) -> Iterator[GraphBatch]:
+        return (self.graphs.collate(*selection) for selection in self.selections(index, size))
