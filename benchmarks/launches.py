@@ -11,7 +11,17 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-ALLOCATIONS = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "set_", "resize_")
+from moefast.ops import _backend, _plan
+
+ALLOCATIONS = (
+    "empty",
+    "new_empty",
+    "empty_like",
+    "empty_strided",
+    "_unsafe_view",
+    "set_",
+    "resize_",
+)
 BELOW_PYTHON = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
@@ -34,14 +44,12 @@ class OperatorCalls(TorchDispatchMode):
 @contextmanager
 def intercepted_launches(handler):
     """Call handler(kernel, grid, *arguments, **constants) in place of each Triton launch."""
-    from moefast import use_backend
-    from moefast.ops import _backend, _plan
-
     with (
         mock.patch.object(import_module("moefast_kernels.runtime"), "run_kernel", handler),
-        mock.patch.object(_backend, "_obstacle", return_value=""),
+        mock.patch.object(
+            _backend, "_resolve", lambda *_: _backend.Backend("triton", "", "triton")
+        ),
         mock.patch.object(_plan, "_check_indices"),  # as on a GPU, for validated data
-        use_backend("triton"),
     ):
         yield
 

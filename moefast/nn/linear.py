@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from moefast.ops._activate import Activation
 from moefast.ops._linear import linear
+from moefast.ops._mlp import mlp
 
 
 def linear_parameter(fan_in: int, *shape: int) -> nn.Parameter:
@@ -40,7 +41,7 @@ class GroupedMLP(nn.Module):
         self.second = GroupedLinear(num_experts, hidden_channels, out_channels)
 
     def forward(self, x: Tensor | Activation) -> Tensor:
-        return self.second(Activation(self.first(x)))
+        return mlp(x, self.first.weight, self.first.bias, self.second.weight, self.second.bias)
 
 
 class GroupedEmbedding(nn.Module):

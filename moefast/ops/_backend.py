@@ -90,6 +90,7 @@ def empty_cache() -> None:
         native.empty_cache()
 
 
+@cache
 def _resolve(
     device: torch.device, dtype: torch.dtype, name: str | None, instruction_set: str | None
 ) -> Backend:
@@ -111,7 +112,6 @@ def _resolve(
     return Backend("reference", skipped or f"no kernels run on the device {device.type!r}")
 
 
-@cache
 def _obstacle(name: str, device: torch.device) -> str:
     """Why a back end cannot run on a device, or nothing."""
     if name == "cpu":

@@ -70,7 +70,32 @@ def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor
     return like.new_empty(shape, dtype=dtype)
 
 
-def kernel_op(allocate: Callable[..., Any]) -> Any:
+class Op:
+    """An operator of torch.library, with a short way in for eager calls.
+
+    The autograd wrapper that the library generates costs a twentieth of a training step. Eager
+    calls therefore use a plain autograd.Function, and enter the dispatcher below autograd.
+    """
+
+    def __init__(self, name: str, allocate: Callable[..., Any], run: Callable[..., Any]) -> None:
+        _library.define(name + torch.library.infer_schema(allocate, mutates_args=()))
+        _library.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"moefast::{name}", allocate, lib=_library)
+        self.registered = self.with_gradient = getattr(torch.ops.moefast, name).default
+
+    def __call__(self, *inputs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.registered(*inputs)
+        if torch.is_grad_enabled():
+            return self.with_gradient(*inputs)
+        return self.without_gradient(*inputs)
+
+    def without_gradient(self, *inputs: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.registered(*inputs)
+
+
+def kernel_op(allocate: Callable[..., Any]) -> Op:
     """Register the op `moefast::<name>` from the function `_<name>` that allocates its results.
 
     The first argument is the key of a kernel table, whose kernel of that name is called with the
@@ -80,7 +105,7 @@ def kernel_op(allocate: Callable[..., Any]) -> Any:
 
     def run(kernels: str, *inputs: Any) -> Any:
         results = allocate(kernels, *inputs)
-        inputs = tuple(x.contiguous() if isinstance(x, Tensor) else x for x in inputs)
+        inputs = tuple([x.contiguous() if isinstance(x, Tensor) else x for x in inputs])
         outputs = results if isinstance(results, tuple) else (results,)
         kernel = _backend.kernel_table(kernels)[name]
         if outputs[0].is_cuda:
@@ -90,21 +115,14 @@ def kernel_op(allocate: Callable[..., Any]) -> Any:
             kernel(*inputs, *outputs)
         return results
 
-    op = define_op(name, allocate, run)
+    op = Op(name, allocate, run)
     if name.endswith("_backward"):
-        torch.library.register_autograd(op, _refuse_second_derivative, lib=_library)
+        torch.library.register_autograd(op.registered, _refuse_second_derivative, lib=_library)
     return op
 
 
-def define_op(name: str, allocate: Callable[..., Any], run: Callable[..., Any]) -> Any:
-    _library.define(name + torch.library.infer_schema(allocate, mutates_args=()))
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"moefast::{name}", allocate, lib=_library)
-    return getattr(torch.ops.moefast, name).default
-
-
 def register_gradient(
-    op: Any,
+    op: Op,
     backward: Callable[..., dict[int, Tensor]],
     keep: Callable[[tuple[Any, ...], Any], tuple[Any, ...]] = lambda inputs, _: inputs,
 ) -> None:
@@ -116,7 +134,7 @@ def register_gradient(
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         kept = keep(inputs, output)
-        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in kept))
+        ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in kept])
         ctx.constants = [None if isinstance(x, Tensor) else x for x in kept]
 
     def gradients(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -125,7 +143,17 @@ def register_gradient(
         found = backward(ctx.needs_input_grad, grads, *kept)
         return tuple(found.get(i) if need else None for i, need in enumerate(ctx.needs_input_grad))
 
-    torch.library.register_autograd(op, gradients, setup_context=setup_context, lib=_library)
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = op.without_gradient(*inputs)
+        setup_context(ctx, inputs, output)
+        return output
+
+    torch.library.register_autograd(
+        op.registered, gradients, setup_context=setup_context, lib=_library
+    )
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
+    function: Any = type(f"Moefast_{op.registered._opname}", (torch.autograd.Function,), methods)
+    op.with_gradient = function.apply
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:

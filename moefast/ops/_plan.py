@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moefast._checks import check_index_type, check_range, check_shape
 from moefast.ops import _backend
-from moefast.ops._kernel_op import define_op
+from moefast.ops._kernel_op import Op
 
 MAX_SIZE = 2**31 - 2  # indices are int32
 
@@ -198,4 +198,4 @@ def _group_by(keys: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     return torch.searchsorted(values, bounds, out_int32=True), order.int()
 
 
-_plan_op = define_op("plan", _allocate, _build)
+_plan_op = Op("plan", _allocate, _build)
