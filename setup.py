@@ -36,7 +36,7 @@ def cpu_steps() -> Steps:
     # On Linux OpenMP shares PyTorch's threads; on macOS a second runtime aborts the process.
     threads = "-pthread" if sys.platform == "darwin" else "-fopenmp"
     # Contraction is off so that a value computed again in the backward pass has the same bits.
-    compiler = [*CXX, threads, "-ffp-contract=off"]
+    compiler = [*CXX, threads, "-ffp-contract=off", "-falign-loops=64"]
     shared = ["bindings", "dispatch", "memory", "parallel"]
     objects = {name: (compiler, f"cpu/{name}.cpp") for name in shared}
     vector_sets = {"x86_64": ["avx2", "avx512"], "aarch64": ["neon"], "arm64": ["neon"]}

@@ -11,6 +11,13 @@ from torch import nn
 from torch_geometric.nn import MessagePassing, global_mean_pool
 from torch_geometric.utils import scatter
 
+try:
+    from entmax import entmax_bisect
+except ImportError:
+    entmax_bisect = None  # the gate is then a softmax, which only makes the peer faster
+
+NAME = "PyG" if entmax_bisect else "PyG (softmax gate)"
+
 
 class WeightedSum(MessagePassing):
     def forward(self, x, edge_index, edge_weight=None):
@@ -98,9 +105,6 @@ class Loss(NamedTuple):
 class PlainCausalMoE(nn.Module):
     def __init__(self, in_channels, num_classes, num_experts=8, width=300, dropout=0.5):
         super().__init__()
-        from entmax import entmax_bisect
-
-        self.entmax = entmax_bisect
         experts = range(num_experts)
         self.encoder = GIN(in_channels, width, dropout)
         self.scorers = nn.ModuleList(mlp(2 * width, width, 1) for _ in experts)
@@ -124,7 +128,7 @@ class PlainCausalMoE(nn.Module):
 
         features = self.gate_features(logits.detach())
         scores = self.gate(self.gate_norm(features.flatten(0, 1))).view(logits.shape[:2])
-        gate = self.entmax(scores, 1.38)
+        gate = entmax_bisect(scores, 1.38) if entmax_bisect else scores.softmax(1)
         mixed = (gate[..., None] * logits).sum(1)
         return Output(mixed, logits, gate, masks, batch.batch[edge_index[0]])
 

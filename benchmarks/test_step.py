@@ -7,22 +7,33 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.workloads import MODELS, batch_of, inference, model_for, training_step
+from benchmarks.peer import NAME
+from benchmarks.workloads import (
+    MODELS,
+    batch_of,
+    captured_step,
+    inference,
+    model_for,
+    training_step,
+)
 
-pytest.importorskip("entmax", reason="the peer needs the entmax package")
 
-
-@pytest.mark.parametrize("shape", ["twitter-64", "motif-128"])
+@pytest.mark.parametrize("shape", ["twitter-64", "motif-128", "twitter-512"])
 @pytest.mark.parametrize("workload", [training_step, inference])
 def test_time(compare, pytestconfig, device, shape, workload):
+    if shape == "twitter-512" and device.type == "cpu":
+        pytest.skip("timed on GPUs only")
     batch = batch_of(shape, device)
-    peers = {"PyG": workload(model_for("PyG", batch), batch)}
+    peers = {NAME: workload(model_for("PyG", batch), batch)}
     if pytestconfig.getoption("compile"):
         compiled = model_for("PyG", batch)
-        peers["PyG, torch.compile"] = workload(compiled, batch)
+        peers[f"{NAME}, compiled"] = workload(compiled, batch)
         compiled.compile()
-    title = f"{workload.__name__.replace('_', ' ')}, {shape}"
-    compare(title, workload(model_for("moefast", batch), batch), peers, rounds=15)
+    ours = workload(model_for("moefast", batch), batch)
+    if workload is training_step and device.type == "cuda":
+        peers["moefast, not captured"] = ours
+        ours = captured_step(model_for("moefast", batch), shape, device)
+    compare(f"{workload.__name__.replace('_', ' ')}, {shape}", ours, peers, rounds=21)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
@@ -39,4 +50,4 @@ def test_memory(benchmark, report, device, shape):
     peaks = benchmark.pedantic(lambda: {name: megabytes(name) for name in MODELS}, rounds=1)
     benchmark.extra_info.update(peak_megabytes=peaks)
     theirs, ours = peaks["PyG"], peaks["moefast"]
-    report(f"peak memory, {shape}", "PyG", theirs, ours, theirs / ours, "MB")
+    report(f"peak memory, {shape}", NAME, theirs, ours, theirs / ours, "MB")

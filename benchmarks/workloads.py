@@ -1,5 +1,7 @@
 """Synthetic batches of the datasets' shapes, and the two models' steps on them."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -7,7 +9,8 @@ from benchmarks.peer import PlainCausalMoE
 from moefast import CausalMoE
 from moefast.data import motif
 from moefast.data.graphs import Graphs, offsets
-from moefast.training.step import train_step
+from moefast.training.capture import CapturedSteps
+from moefast.training.step import fused_adam, train_step
 
 EXPERTS, WIDTH = 8, 300
 MODELS = {"moefast": CausalMoE, "PyG": PlainCausalMoE}
@@ -48,8 +51,15 @@ def model_for(name, batch):
 
 def training_step(model, batch):
     """Plan, forward, loss, backward and fused Adam."""
-    optimizer = torch.optim.Adam(model.parameters(), 1e-4, weight_decay=1e-4, fused=True)
-    return lambda: train_step(model, optimizer, batch)
+    return partial(train_step, model, fused_adam(model, 1e-4, 1e-4), batch)
+
+
+def captured_step(model, shape, device):
+    """The same as a CUDA graph, which also pads and collates the batch."""
+    graphs, index = graphs_of(shape, device)
+    batch = graphs.collate(index)
+    steps = CapturedSteps(partial(train_step, model, fused_adam(model, 1e-4, 1e-4)), graphs)
+    return partial(steps, index, (len(batch.x), batch.edge_index.size(1)))
 
 
 def inference(model, batch):

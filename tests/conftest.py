@@ -81,5 +81,5 @@ def device(request, monkeypatch):
 
 @pytest.fixture
 def examples(request):
-    """How many large random cases to try: the interpreter takes seconds for each."""
-    return 3 if request.node.callspec.params["device"] == "interpreted" else 25
+    """How many large random cases to try: Triton takes seconds to interpret or compile each."""
+    return 25 if request.node.callspec.params["device"] in instruction_sets() else 3

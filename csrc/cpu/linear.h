@@ -5,8 +5,6 @@
 
 namespace moefast::MOEFAST_TARGET {
 
-constexpr int64_t kBlockRows = 2 * kWord;
-
 // Rows in equal blocks, and each expert's blocks in as few parts as keep all threads busy.
 struct Partition {
   int64_t parts, blocks_per_part;
@@ -42,7 +40,8 @@ class InputBlocks {
   InputBlocks(In x, const Activation* activation, int threads)
       : width(x.shape[2]),
         words(ceil_div(width, kWord)),
-        stride((ceil_div(width, 16) | 1) * 16),  // an odd number of cache lines spreads a column
+        stride((ceil_div(width, kLine) | 1) *
+               kLine),  // an odd number of cache lines spreads a column
         x_(x),
         activation_(activation),
         values_(threads, kBlockRows * stride),
@@ -82,26 +81,39 @@ class InputBlocks {
   Scratch<uint64_t> bits_;
 };
 
-// Weights [K, out, in], transposed and stored tile by tile.
+// Weights [K, out, in], transposed and stored tile by tile. An expert that one task has to itself
+// is packed by that task, into a buffer that stays in its thread's cache.
 class PackedWeights {
  public:
-  PackedWeights(In weight, Tiling tiling, int threads)
-      : tiling_(tiling), depth_(weight.shape[2]), data_(weight.shape[0], depth_ * tiling.padded()) {
-    parallel_for(weight.shape[0] * tiling.count, threads, [&](int64_t task, int) {
-      const int64_t k = task / tiling.count, t = task % tiling.count, stride = tiling.stride(t);
-      float* packed = tile(k, t, 0);
-      for (int64_t i = 0; i < depth_; ++i) store(packed + (i + 1) * stride - kLanes, Vec{});
-      transpose(weight.row(k, tiling.begin(t)), depth_, tiling.columns(t), depth_, packed, stride);
+  PackedWeights(In weight, Tiling tiling, const Partition& partition, int threads)
+      : weight_(weight),
+        tiling_(tiling),
+        shared_(partition.parts > 1),
+        data_(shared_ ? weight.shape[0] : threads, weight.shape[2] * tiling.padded()) {
+    parallel_for(shared_ ? weight.shape[0] * tiling.count : 0, threads, [&](int64_t task, int) {
+      pack(task / tiling.count, task % tiling.count, data_[task / tiling.count]);
     });
   }
 
-  float* tile(int64_t k, int64_t t, int64_t word) const {
-    return data_[k] + tiling_.begin(t) * depth_ + word * kWord * tiling_.stride(t);
+  const float* for_task(int64_t k, int thread) const {
+    if (shared_) return data_[k];
+    for (int64_t t = 0; weight_ && t < tiling_.count; ++t) pack(k, t, data_[thread]);
+    return data_[thread];
   }
 
  private:
+  void pack(int64_t k, int64_t t, float* expert) const {
+    const int64_t depth = weight_.shape[2], stride = tiling_.stride(t);
+    float* packed = expert + tiling_.offset(t, 0, depth);
+    for (int64_t i = 0; tiling_.columns(t) < stride && i < depth; ++i) {
+      store(packed + (i + 1) * stride - kLanes, Vec{});
+    }
+    transpose(weight_.row(k, tiling_.begin(t)), depth, tiling_.columns(t), depth, packed, stride);
+  }
+
+  In weight_;
   Tiling tiling_;
-  int64_t depth_;
+  bool shared_;
   Scratch<float> data_;
 };
 
@@ -114,13 +126,14 @@ inline void linear(In x, In mean, In rstd, In gain, In shift, Seed seed, double 
   const int threads = threads_for(experts * (rows + kLanes) * x.shape[2] * tiling.vectors);
   const Activation activation(x, mean, rstd, gain, shift, seed, dropout);
   const InputBlocks input(x, rectify ? &activation : nullptr, threads);
-  const PackedWeights weights(weight, tiling, threads);
   const Scratch<float> tile_sums(threads, kBlockRows * kTileVectors * kLanes);
   const Scratch<float> biases(threads, tiling.padded());
   const Partition partition(experts, rows, threads);
+  const PackedWeights weights(weight, tiling, partition, threads);
 
   parallel_for(partition.tasks(), threads, [&](int64_t task, int thread) {
     const int64_t k = task / partition.parts;
+    const float* packed = weights.for_task(k, thread);
     fill(biases[thread], tiling.padded(), 0);
     if (bias) copy(bias.row(k), tiling.width, biases[thread]);
     partition.for_blocks(task, [&](int64_t, Block block, Block next) {
@@ -139,8 +152,10 @@ inline void linear(In x, In mean, In rstd, In gain, In shift, Seed seed, double 
           }
           const SparseRows sparse{input.row(thread, 0) + word * kWord, input.stride, 1,
                                   input.bits(thread, word), block.size()};
-          const float* tile = weights.tile(k, t, word);
-          with_vectors(stride, [&](auto v) { multiply_tile<v>(sparse, tile, sums, ahead); });
+          const float* tile = packed + tiling.offset(t, word, input.width);
+          const float* next_tile = tile + std::min(kWord, input.width - word * kWord) * stride;
+          with_vectors(stride,
+                       [&](auto v) { multiply_tile<v>(sparse, tile, next_tile, sums, ahead); });
           sums.from = scratch;
           sums.from_stride = stride;
         }
@@ -192,10 +207,10 @@ class BlockGradients {
           const SparseRows sparse{input_.row(thread, r) + first, 1, input_.stride,
                                   columns + word * kBlockRows + r,
                                   std::min(kWord, input_.width - first)};
-          float* sums = packed + tiling_.begin(t) * input_.width + first * stride;
+          float* sums = packed + tiling_.offset(t, word, input_.width);
           const float* tile = grad_tile(thread, t) + r * stride;
           with_vectors(stride, [&](auto v) {
-            multiply_tile<v>(sparse, tile, {sums, stride, sums, stride}, ahead);
+            multiply_tile<v>(sparse, tile, nullptr, {sums, stride, sums, stride}, ahead);
           });
         }
       }
@@ -203,14 +218,16 @@ class BlockGradients {
   }
 
   // Writes grad x weight into `out` [rows, width], only where the input is not zero.
-  void sample_input_gradient(const PackedWeights& weights, Block block, int thread,
-                             float* out) const {
+  void sample_input_gradient(const float* packed, Block block, int thread, float* out) const {
     for (int64_t word = 0; word < input_.words; ++word) {
       for (int64_t t = 0; t < tiling_.count; ++t) {
+        const bool last = t == tiling_.count - 1;
+        const float* next =
+            packed + tiling_.offset(last ? 0 : t + 1, (word + last) % input_.words, input_.width);
         with_vectors(tiling_.stride(t), [&](auto v) {
           sample_tile<v>(input_.bits(thread, word), block.size(), grad_tile(thread, t),
-                         weights.tile(block.expert, t, word), t == 0, partials_[thread],
-                         t == tiling_.count - 1 ? out + word * kWord : nullptr, input_.width);
+                         packed + tiling_.offset(t, word, input_.width), next, t == 0,
+                         partials_[thread], last ? out + word * kWord : nullptr, input_.width);
         });
       }
     }
@@ -239,19 +256,33 @@ inline void linear_backward(In grad, In x, In mean, In rstd, In gain, In shift, 
   const int threads = threads_for(experts * (rows + kLanes) * width * tiling.vectors);
   const Activation activation(x, mean, rstd, gain, shift, seed, dropout);
   const InputBlocks input(x, rectify ? &activation : nullptr, threads);
-  const PackedWeights weights(rectify ? weight : In{}, tiling, threads);
   const BlockGradients gradients(input, tiling, threads, rectify);
 
   // Each part of an expert's rows has its own sum of the weights' gradient.
   const Partition partition(experts, rows, threads);
   const Blocks& blocks = partition.blocks;
   const int64_t parts = partition.parts;
-  const Scratch<float> weight_sums(experts * parts, width * tiling.padded());
+  const PackedWeights weights(rectify ? weight : In{}, tiling, partition, threads);
+  const Scratch<float> weight_sums(parts > 1 ? experts * parts : threads, width * tiling.padded());
   const Scratch<float> bias_sums(blocks.count(), tiling.padded());
   const Scratch<float> activation_sums(blocks.count(), rectify ? 2 * width : 0);
 
+  // Adds up the parts' sums, from number `first` on, into one tile of expert k's gradients.
+  const auto write_tile = [&](int64_t k, int64_t t, int64_t first) {
+    const int64_t begin = tiling.begin(t), stride = tiling.stride(t), columns = tiling.columns(t);
+    float* total = weight_sums[first] + begin * width;
+    for (int64_t part = 1; part < parts; ++part) {
+      add_scaled(weight_sums[first + part] + begin * width, 1, width * stride, total);
+    }
+    transpose(total, stride, width, columns, grad_weight.row(k, begin), width);
+    sum_partials(bias_sums, k * blocks.per_expert(), blocks.per_expert(), begin, columns,
+                 grad_bias.row(k) + begin);
+  };
+
   parallel_for(partition.tasks(), threads, [&](int64_t task, int thread) {
-    fill(weight_sums[task], width * tiling.padded(), 0);
+    const float* packed = weights.for_task(task / parts, thread);
+    const int64_t slot = parts > 1 ? task : thread;
+    fill(weight_sums[slot], width * tiling.padded(), 0);
     partition.for_blocks(task, [&](int64_t id, Block block, Block next) {
       Prefetcher ahead;
       prefetch_rows(ahead, x, next);
@@ -259,10 +290,9 @@ inline void linear_backward(In grad, In x, In mean, In rstd, In gain, In shift, 
       prefetch_rows(ahead, grad_x, block);
       input.read(block, thread);
       gradients.read(grad, block, thread, bias_sums[id]);
-      gradients.add_weight_gradient(block, thread, weight_sums[task], ahead);
+      gradients.add_weight_gradient(block, thread, weight_sums[slot], ahead);
       if (!rectify) return;
-      gradients.sample_input_gradient(weights, block, thread,
-                                      grad_x.row(block.expert, block.begin));
+      gradients.sample_input_gradient(packed, block, thread, grad_x.row(block.expert, block.begin));
       fill(activation_sums[id], 2 * width, 0);
       for (int64_t r = 0; r < block.size(); ++r) {
         float* row = grad_x.row(block.expert, block.begin + r);
@@ -270,18 +300,11 @@ inline void linear_backward(In grad, In x, In mean, In rstd, In gain, In shift, 
                             activation_sums[id]);
       }
     });
+    for (int64_t t = 0; parts == 1 && t < tiling.count; ++t) write_tile(task, t, slot);
   });
 
-  parallel_for(experts * tiling.count, threads, [&](int64_t task, int) {
-    const int64_t k = task / tiling.count, t = task % tiling.count;
-    const int64_t begin = tiling.begin(t), stride = tiling.stride(t), columns = tiling.columns(t);
-    float* total = weight_sums[k * parts] + begin * width;
-    for (int64_t part = 1; part < parts; ++part) {
-      add_scaled(weight_sums[k * parts + part] + begin * width, 1, width * stride, total);
-    }
-    transpose(total, stride, width, columns, grad_weight.row(k, begin), width);
-    sum_partials(bias_sums, k * blocks.per_expert(), blocks.per_expert(), begin, columns,
-                 grad_bias.row(k) + begin);
+  parallel_for(parts > 1 ? experts * tiling.count : 0, threads, [&](int64_t task, int) {
+    write_tile(task / tiling.count, task % tiling.count, task / tiling.count * parts);
   });
   if (rectify) {
     activation.finish_backward(blocks, activation_sums, batch_stats, count, grad_x, grad_gain,

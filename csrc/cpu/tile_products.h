@@ -8,6 +8,9 @@
 
 namespace moefast::MOEFAST_TARGET {
 
+constexpr int64_t kBlockRows = 2 * kWord;
+constexpr int kLine = 16;  // floats in a cache line
+
 // A row of `width` columns, cut into nearly equal tiles.
 struct Tiling {
   int64_t width, vectors, count;
@@ -21,6 +24,10 @@ struct Tiling {
   int64_t begin(int64_t tile) const { return tile * vectors / count * kLanes; }
   int64_t stride(int64_t tile) const { return begin(tile + 1) - begin(tile); }
   int64_t columns(int64_t tile) const { return std::min(stride(tile), width - begin(tile)); }
+  // Of a word's rows in a matrix of `depth` rows that is stored tile by tile.
+  int64_t offset(int64_t tile, int64_t word, int64_t depth) const {
+    return begin(tile) * depth + word * kWord * stride(tile);
+  }
 };
 
 struct SparseRows {
@@ -61,7 +68,6 @@ class Prefetcher {
   }
 
   MOEFAST_INLINE void advance(int lines) {
-    constexpr int kLine = 16;
     for (int s = 0; s < count_; ++s) {
       if (left_[s] < lines * kLine) continue;
       for (int i = 0; i < lines; ++i) __builtin_prefetch(next_[s] + i * kLine, 0, 2);
@@ -76,6 +82,14 @@ class Prefetcher {
   int64_t left_[3];
   int count_ = 0;
 };
+
+// Over the rows of a block, fetches the tile that comes next: the share of R rows from `row` on.
+// It may reach past the buffer's end, which a prefetch is allowed to.
+template <int V, int R>
+MOEFAST_INLINE void prefetch_share(const float* tile, int64_t row) {
+  constexpr int kShare = V * kLanes * kWord / kBlockRows;
+  for (int i = 0; i < R * kShare; i += kLine) __builtin_prefetch(tile + row * kShare + i, 0, 2);
+}
 
 // For R rows and V vectors: sums += values x tile, over the tile's rows that `bits` marks.
 template <int R, int V, int kStride>
@@ -117,8 +131,8 @@ MOEFAST_INLINE void multiply_dense(const float* values, int64_t row_stride, int6
 // sums [rows, V vectors] += rows x tile. Each group of rows is multiplied densely if its zeros
 // are few or in the same columns. Both ways add in the same order, so they give the same bits.
 template <int V>
-__attribute__((noinline)) void multiply_tile(SparseRows rows, const float* tile, Sums sums,
-                                             Prefetcher& ahead) {
+__attribute__((noinline)) void multiply_tile(SparseRows rows, const float* tile, const float* next,
+                                             Sums sums, Prefetcher& ahead) {
   constexpr int kStride = V * kLanes;
   for (int64_t first = 0; first < rows.count; first += kDenseRows) {
     const int64_t end = std::min(first + kDenseRows, rows.count);
@@ -129,6 +143,7 @@ __attribute__((noinline)) void multiply_tile(SparseRows rows, const float* tile,
       nonzeros += __builtin_popcountll(rows.bits[r]);
     }
     ahead.advance(kDenseRows);
+    if (next) prefetch_share<V, kDenseRows>(next, first);
     if (nonzeros > (kDenseRows - 1) * __builtin_popcountll(any)) {  // so no row is missing
       multiply_dense<V, kStride>(rows.values + first * rows.row_stride, rows.row_stride,
                                  rows.column_stride, any, tile, sums.at(first, 0));
@@ -145,10 +160,12 @@ __attribute__((noinline)) void multiply_tile(SparseRows rows, const float* tile,
 // the sums wait in `partial`, one vector each; the last tile, given `out`, adds up their lanes.
 template <int V>
 __attribute__((noinline)) void sample_tile(const uint64_t* row_bits, int64_t rows,
-                                           const float* dense, const float* tile, bool first,
-                                           float* partial, float* out, int64_t out_stride) {
+                                           const float* dense, const float* tile, const float* next,
+                                           bool first, float* partial, float* out,
+                                           int64_t out_stride) {
   constexpr int kChains = V < 3 ? V : 3;
   for (int64_t r = 0; r < rows; ++r, dense += V * kLanes) {
+    prefetch_share<V, 1>(next, r);
     Vec row[V];
     MOEFAST_UNROLL
     for (int v = 0; v < V; ++v) row[v] = load(dense + v * kLanes);
@@ -177,23 +194,25 @@ inline void transpose(const float* from, int64_t from_stride, int64_t rows, int6
                       float* to, int64_t to_stride) {
   typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
   const int64_t square_rows = rows / 4 * 4, square_columns = columns / 4 * 4;
-  for (int64_t r = 0; r < square_rows; r += 4) {
+  for (int64_t band = 0; band < square_rows; band += kLine) {  // whole cache lines of `to`
     for (int64_t c = 0; c < square_columns; c += 4) {
-      Four v[4];
-      MOEFAST_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        v[i] = *reinterpret_cast<const Four*>(from + (r + i) * from_stride + c);
+      for (int64_t r = band; r < std::min(band + kLine, square_rows); r += 4) {
+        Four v[4];
+        MOEFAST_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          v[i] = *reinterpret_cast<const Four*>(from + (r + i) * from_stride + c);
+        }
+        MOEFAST_UNROLL
+        for (int round = 0; round < 2; ++round) {
+          const Four a = v[0], b = v[1], x = v[2], y = v[3];
+          v[0] = Four{a[0], x[0], a[1], x[1]};
+          v[1] = Four{a[2], x[2], a[3], x[3]};
+          v[2] = Four{b[0], y[0], b[1], y[1]};
+          v[3] = Four{b[2], y[2], b[3], y[3]};
+        }
+        MOEFAST_UNROLL
+        for (int i = 0; i < 4; ++i) *reinterpret_cast<Four*>(to + (c + i) * to_stride + r) = v[i];
       }
-      MOEFAST_UNROLL
-      for (int round = 0; round < 2; ++round) {
-        const Four a = v[0], b = v[1], x = v[2], y = v[3];
-        v[0] = Four{a[0], x[0], a[1], x[1]};
-        v[1] = Four{a[2], x[2], a[3], x[3]};
-        v[2] = Four{b[0], y[0], b[1], y[1]};
-        v[3] = Four{b[2], y[2], b[3], y[3]};
-      }
-      MOEFAST_UNROLL
-      for (int i = 0; i < 4; ++i) *reinterpret_cast<Four*>(to + (c + i) * to_stride + r) = v[i];
     }
   }
   for (int64_t r = 0; r < rows; ++r) {

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
-from platformdirs import user_cache_path
 from torch import Tensor
 
 from moefast._checks import check_range
@@ -19,7 +18,11 @@ Built = tuple[Graphs, dict[str, Tensor]]
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("MOEFAST_CACHE") or user_cache_path("moefast")).expanduser()
+    if folder := os.environ.get("MOEFAST_CACHE"):
+        return Path(folder).expanduser()
+    from platformdirs import user_cache_path  # so that offline machines can do without it
+
+    return user_cache_path("moefast")
 
 
 def cached(key: str, num_classes: int, build: Callable[[], Built]) -> Built:
