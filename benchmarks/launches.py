@@ -47,7 +47,7 @@ def intercepted_launches(handler):
     with (
         mock.patch.object(import_module("moefast_kernels.runtime"), "run_kernel", handler),
         mock.patch.object(
-            _backend, "_resolve", lambda *_: _backend.Backend("triton", "", "triton")
+            _backend, "_resolve", return_value=_backend.Backend("triton", "", "triton")
         ),
         mock.patch.object(_plan, "_check_indices"),  # as on a GPU, for validated data
     ):

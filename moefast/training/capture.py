@@ -19,7 +19,7 @@ def padded_size(size: int) -> int:
 
 class _Capture(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    index: Tensor  # the graph's input
+    chosen: Tensor  # the graph's input: the index of a batch
     names: list[str]
     losses: Tensor  # its output
 
@@ -52,7 +52,7 @@ class CapturedSteps:
                 self.captures[key] = None
                 return self._warm_up(index, sizes)
             capture = self.captures[key] = self.captures[key] or self._capture(index, sizes)
-            capture.index.copy_(index)
+            capture.chosen.copy_(index)
             capture.graph.replay()
         return dict(zip(capture.names, capture.losses.clone(), strict=True))
 
