@@ -37,6 +37,10 @@ def read_trees(path: Path, labels: Sequence[int]) -> list[Tree]:
         if line.strip():
             try:
                 trees.append(_parse_tree(json.loads(line), labels))
+            except json.JSONDecodeError as error:
+                raise ValueError(
+                    f"{path}, line {number}: each line must be one JSON object ({error.msg})"
+                ) from error
             except ValueError as error:
                 raise ValueError(f"{path}, line {number}: {error}") from error
     if not trees:
@@ -54,7 +58,7 @@ def _parse_tree(record: Any, labels: Sequence[int]) -> Tree:
     if not isinstance(heads, list) or len(heads) != len(tokens):
         raise ValueError(f"heads must be a list with one entry for each of {len(tokens)} tokens")
     if any(head not in valid_heads or head == own for own, head in enumerate(heads, 1)):
-        raise ValueError("each head must be another token's position, from 1, or 0 for the root")
+        raise ValueError("each head must be another token's position as a number from 1, or 0")
     if label not in labels:
         raise ValueError(f"label {label!r} is not one of {list(labels)}")
     return Tree(tokens, [int(head) for head in heads], labels.index(label))

@@ -1,0 +1,30 @@
+"""What a release stored must open in every later one. Never regenerate the files in stored/."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from moefast.data import load_dataset, motif
+from moefast.train import main
+from moefast.training import load_model, metrics
+
+VERSIONS = sorted(Path(__file__).with_name("stored").iterdir())
+
+
+@pytest.mark.parametrize("stored", VERSIONS, ids=lambda path: path.name)
+def test_a_stored_cache_checkpoint_and_run_open(stored, tmp_path, monkeypatch):
+    shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr(motif, "generate", None)  # so the graphs must come from the cache
+    dataset = load_dataset("motif", num_graphs=20)
+    (run,) = json.loads((tmp_path / "run/metrics.json").read_text())["runs"]
+
+    model = load_model(tmp_path / "run/seed-0/best_val.safetensors")
+    score, diagnostics = metrics.evaluate(model, [dataset.graphs.collate(dataset.splits["test"])])
+    assert score == run["test"]
+    for name, values in run["diagnostics"]["test"].items():
+        assert diagnostics[name] == pytest.approx(values, abs=1e-5)
+
+    assert main(["--resume", "--out", str(tmp_path / "run"), "--seeds", "1"]) == 0
+    assert json.loads((tmp_path / "run/metrics.json").read_text())["runs"][0] == run
