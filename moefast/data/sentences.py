@@ -113,10 +113,15 @@ def embed(sentences: Sequence[list[str]]) -> Tensor:
 
 def _load_encoder() -> tuple[Any, Any]:
     try:
-        from transformers import AutoModel, AutoTokenizer
+        from transformers import AutoModel, AutoTokenizer, logging
     except ImportError as error:
         raise ImportError(
             "building sentence graphs needs transformers: run pip install '.[text]' in "
             "moefast's folder"
         ) from error
-    return AutoTokenizer.from_pretrained(ENCODER), AutoModel.from_pretrained(ENCODER).eval()
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # or it reports the pre-training heads that it leaves out
+    try:
+        return AutoTokenizer.from_pretrained(ENCODER), AutoModel.from_pretrained(ENCODER).eval()
+    finally:
+        logging.set_verbosity(verbosity)

@@ -51,6 +51,11 @@ def test_a_cache_with_wrong_contents_is_refused(cache_file, name, version, messa
         load_dataset("motif", num_graphs=50)
 
 
+def test_a_stored_file_is_as_readable_as_any_other(cache_file, tmp_path):
+    (tmp_path / "other").touch()
+    assert cache_file.stat().st_mode == (tmp_path / "other").stat().st_mode
+
+
 def test_a_failed_write_leaves_the_old_file(tmp_path):
     def fail_halfway():
         with replacing(path) as scratch:
