@@ -1,4 +1,5 @@
 # Builds and runs kernels_test.cpp. The top-level targets `asan` and `neon` set the variables.
+MAKEFLAGS += --no-builtin-rules  # or make would try to build the included .d files
 CSRC := $(dir $(lastword $(MAKEFILE_LIST)))..
 FLAGS := -std=c++17 -ffp-contract=off -Wall -Wno-psabi -pthread -I$(CSRC) -MMD $(FLAGS_EXTRA)
 OBJECTS := $(addprefix $(OUT)/,$(addsuffix .o,kernels_test emulated_cuda dispatch memory parallel portable wide $(SETS)))

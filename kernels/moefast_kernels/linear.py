@@ -189,7 +189,9 @@ def _weight_gradient(
 def _constants(x: Tensor, weight: Tensor, seed: Tensor | None, dropout: float) -> dict[str, Any]:
     tf32 = x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     sizes = {"IN": weight.size(2), "OUT": weight.size(1)}
-    return sizes | dropout_constants(seed, dropout) | {"PRECISION": "tf32" if tf32 else "ieee"}
+    # Without maxnreg, ptxas spills a few registers to gain occupancy.
+    options = {"PRECISION": "tf32" if tf32 else "ieee", "maxnreg": 255}
+    return sizes | dropout_constants(seed, dropout) | options
 
 
 def _depth(x: Tensor, constants: dict[str, Any]) -> int:
@@ -236,7 +238,6 @@ def linear_backward(grad: Tensor, *arguments: Any) -> None:
         X_STRIDE=expert_stride(x),
         RECTIFY=rectify,
         SPLITS=splits,
-        maxnreg=255,  # or ptxas spills a few registers to gain occupancy
         BR=depth,
         BI=in_block,
         BO=out_block,
