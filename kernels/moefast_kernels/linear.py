@@ -19,7 +19,7 @@ from moefast_kernels.activate import (
     finish_backward,
 )
 from moefast_kernels.maths import block_range, load_row, load_tile, store_tile
-from moefast_kernels.runtime import block_for, expert_stride, launch
+from moefast_kernels.runtime import MOST_REGISTERS, block_for, expert_stride, launch
 
 BLOCK_ROWS = 64
 SMALLEST_DOT = 16
@@ -189,8 +189,7 @@ def _weight_gradient(
 def _constants(x: Tensor, weight: Tensor, seed: Tensor | None, dropout: float) -> dict[str, Any]:
     tf32 = x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     sizes = {"IN": weight.size(2), "OUT": weight.size(1)}
-    # Without maxnreg, ptxas spills a few registers to gain occupancy.
-    options = {"PRECISION": "tf32" if tf32 else "ieee", "maxnreg": 255}
+    options = {"PRECISION": "tf32" if tf32 else "ieee", "maxnreg": MOST_REGISTERS}
     return sizes | dropout_constants(seed, dropout) | options
 
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moefast_kernels.maths import block_range, load_row, load_tile
-from moefast_kernels.runtime import block_for, launch
+from moefast_kernels.runtime import MOST_REGISTERS, block_for, launch
 
 BLOCK_ROWS = 64
 
@@ -76,4 +76,5 @@ def moments(x: Tensor, count: Tensor | None, mean: Tensor, variance: Tensor) -> 
     grid = triton.cdiv(width, columns), experts
     shape = {"F": width, "BR": BLOCK_ROWS, "BF": columns}
     launch(_block_moments, (blocks, *grid), x, count, offsets, squares, rows, **shape)
-    launch(_combine, grid, x, count, offsets, squares, mean, variance, rows, BB=16, **shape)
+    tensors = x, count, offsets, squares, mean, variance
+    launch(_combine, grid, *tensors, rows, BB=16, maxnreg=MOST_REGISTERS, **shape)

@@ -6,6 +6,8 @@ import triton
 from torch import Tensor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+# As maxnreg, this stops ptxas from spilling a few registers to gain occupancy.
+MOST_REGISTERS = 255
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
