@@ -19,12 +19,20 @@ from moefast_kernels import (
 )
 
 KERNELS: dict[str, Callable[..., None]] = {
+    "activate": activate.activate,
+    "activate_backward": activate.activate_backward,
+    "aggregate": aggregate.aggregate,
+    "aggregate_backward": aggregate.aggregate_backward,
+    "edge_mask": edge_mask.edge_mask,
+    "edge_mask_backward": edge_mask.edge_mask_backward,
     "edge_noise": edge_mask.edge_noise,
+    "entmax": entmax.entmax,
+    "entmax_backward": entmax.entmax_backward,
+    "linear": linear.linear,
+    "linear_backward": linear.linear_backward,
+    "mask_stats": mask_stats.mask_stats,
+    "mask_stats_backward": mask_stats.mask_stats_backward,
     "moments": moments.moments,
-    **{
-        name + direction: getattr(module, name + direction)
-        for module in (activate, aggregate, edge_mask, entmax, linear, mask_stats, pool)
-        for name in [module.__name__.rpartition(".")[2]]
-        for direction in ("", "_backward")
-    },
+    "pool": pool.pool,
+    "pool_backward": pool.pool_backward,
 }

@@ -73,8 +73,8 @@ def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor
 class Op:
     """An operator of torch.library, with a short way in for eager calls.
 
-    The autograd wrapper that the library generates costs a twentieth of a training step. Eager
-    calls therefore use a plain autograd.Function, and enter the dispatcher below autograd.
+    The autograd wrapper that the library generates walks the schema at every call. Eager calls
+    therefore use a plain autograd.Function, and enter the dispatcher below autograd.
     """
 
     def __init__(self, name: str, allocate: Callable[..., Any], run: Callable[..., Any]) -> None:
