@@ -28,10 +28,12 @@ def check_shape(name: str, tensor: Tensor, *shapes: tuple[int | str, ...]) -> No
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     actual = tensor.shape
     for shape in shapes:
-        if len(shape) == len(actual) and all(
-            isinstance(want, str) or want == got for want, got in zip(shape, actual, strict=True)
-        ):
-            return
+        if len(shape) == len(actual):
+            for dim, want in enumerate(shape):  # a plain loop, since every op passes through here
+                if type(want) is not str and want != actual[dim]:
+                    break
+            else:
+                return
     wanted = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
     raise ValueError(f"{name} must have shape {wanted}, got {list(actual)}")
 

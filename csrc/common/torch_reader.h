@@ -45,8 +45,9 @@ class TorchReader {
     for (size_t d = 0; d < shape.size(); ++d) {
       empty |= (argument.array.shape[d] = shape[d].cast<int64_t>()) == 0;
     }
-    if (!empty)
-      argument.array.data = reinterpret_cast<void**>(value.attr(data_ptr_)().cast<uintptr_t>());
+    if (empty) return argument;
+    argument.array.data = reinterpret_cast<void**>(value.attr(data_ptr_)().cast<uintptr_t>());
+    if (!argument.array.data) throw py::type_error("a kernel takes tensors that have memory");
     return argument;
   }
 

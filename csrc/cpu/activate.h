@@ -6,8 +6,6 @@
 
 namespace moefast::MOEFAST_TARGET {
 
-constexpr int64_t kWord = 64;  // columns whose zero pattern, or dropout draw, is one integer
-
 class Activation {
  public:
   Activation(In x, In mean, In rstd, In gain, In shift, Seed seed, double dropout)

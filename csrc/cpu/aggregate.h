@@ -56,7 +56,7 @@ inline void aggregate(In x, In edge_weight, In self_weight, In edge_attr, In nod
       float* row = out.row(k, v);
       const float* own = x.row(k, v);
       const float own_weight = self_weight ? self_weight[k] * messages.scale(k, v) : 0;
-      if (reduce == kMax) {
+      if (is_max(reduce)) {
         messages.largest(k, v, row);
         if (self_weight) add_scaled(own, own_weight, width, row);
         continue;
@@ -79,8 +79,8 @@ inline void aggregate(In x, In edge_weight, In self_weight, In edge_attr, In nod
 }
 
 // For max: each node's largest message, and its gradient divided among the messages that tie.
-inline void share_among_ties(const Messages& messages, In grad, int threads, Out largest,
-                             Out shared) {
+inline void share_among_ties(const Messages& messages, In grad, int reduce, int threads,
+                             Out largest, Out shared) {
   const int64_t width = grad.shape[2];
   const Blocks blocks{grad.shape[0], grad.shape[1], kNodesPerTask};
   parallel_for(blocks.count(), threads, [&](int64_t task, int) {
@@ -89,7 +89,7 @@ inline void share_among_ties(const Messages& messages, In grad, int threads, Out
       float *best = largest.row(k, v), *ties = shared.row(k, v);
       const float* g = grad.row(k, v);
       messages.largest(k, v, best);
-      fill(ties, width, 0);
+      for_vectors(width, [=](auto at) { at.set(ties, initial_ties(reduce, at.get(best))); });
       for (int64_t i = messages.in_ptr[v]; i < messages.in_ptr[v + 1]; ++i) {
         const Message message = messages.along(k, messages.in_edge[i]);
         const float w = messages.weight(k, messages.in_edge[i]);
@@ -112,10 +112,10 @@ inline void aggregate_backward(In grad, In x, In edge_weight, In self_weight, In
   const Messages messages{x, edge_weight, edge_attr, node_weight, source, in_ptr, in_edge};
   const int threads = threads_for(experts * (nodes + source.shape[0]) * (width + kLanes));
 
-  const Scratch<float> max_state(2, reduce == kMax ? experts * nodes * width : 0);
+  const Scratch<float> max_state(2, is_max(reduce) ? experts * nodes * width : 0);
   const Out largest{max_state[0], {experts, nodes, width}};
   const Out shared{max_state[1], {experts, nodes, width}};
-  if (reduce == kMax) share_among_ties(messages, grad, threads, largest, shared);
+  if (is_max(reduce)) share_among_ties(messages, grad, reduce, threads, largest, shared);
 
   const Blocks blocks{experts, nodes, kNodesPerTask};
   const Scratch<float> self_sums(blocks.count(), 1);
@@ -135,15 +135,15 @@ inline void aggregate_backward(In grad, In x, In edge_weight, In self_weight, In
         const float w = messages.weight(k, e);
         const float share = reduce == kMean ? 1.0f / messages.degree(d) : 1;
         const Message message = messages.along(k, e);
-        if (reduce != kMax && !edge_attr) {
+        if (!is_max(reduce) && !edge_attr) {
           const float* g = grad.row(k, d);
           if (grad_edge_weight)
             grad_edge_weight.row(k)[e] = share * scale * dot(g, message.x, width);
           if (grad_own && w != 0) add_scaled(g, w * share * scale, width, grad_own);
           continue;
         }
-        const float* g = reduce == kMax ? shared.row(k, d) : grad.row(k, d);
-        const float* best = reduce == kMax ? largest.row(k, d) : nullptr;
+        const float* g = is_max(reduce) ? shared.row(k, d) : grad.row(k, d);
+        const float* best = is_max(reduce) ? largest.row(k, d) : nullptr;
         float* grad_attr = grad_edge_attr ? grad_edge_attr.row(k, e) : nullptr;
         const bool first_write = k == 0 || edge_attr.shape[0] > 1;
         Vec weight_sum{};

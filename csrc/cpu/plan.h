@@ -17,6 +17,15 @@ void group_by(int64_t count, Key key, IndexOut ptr, IndexOut order) {
   }
 }
 
+// Groups rows by a value of `index`, which it validates.
+inline void group_rows(Array<const int64_t> index, IndexOut ptr, IndexOut order) {
+  for (int64_t i = 0; i < index.shape[0]; ++i) {
+    if (index[i] < 0 || index[i] >= ptr.shape[0] - 1) throw std::invalid_argument("invalid index");
+  }
+  group_by(
+      index.shape[0], [&](int64_t i) { return index[i]; }, ptr, order);
+}
+
 // Always validates: that is cheap here, and every other kernel trusts these indices.
 inline void plan(Array<const int64_t> edge_index, Array<const int64_t> batch, IndexOut source,
                  IndexOut target, IndexOut in_ptr, IndexOut in_edge, IndexOut out_ptr,

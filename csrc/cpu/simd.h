@@ -23,6 +23,8 @@ typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Mask __attribute__((vector_size(4 * kLanes)));  // each lane 0 or -1, or an integer
 typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
+constexpr int kLine = 16;      // floats in a cache line
+constexpr int64_t kWord = 64;  // columns whose zero pattern, or dropout draw, is one integer
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 MOEFAST_INLINE Vec splat(float x) { return x - Vec{}; }

@@ -63,6 +63,7 @@ Target target() {
   return {MOEFAST_EXPANDED_TEXT(MOEFAST_TARGET),
           {
               MOEFAST_KERNEL(plan),
+              MOEFAST_KERNEL(group_rows),
               MOEFAST_KERNEL(moments),
               MOEFAST_KERNEL(edge_noise),
               MOEFAST_WITH_BACKWARD(activate),

@@ -96,7 +96,11 @@ void run_graph_kernels(Run& run, Sizes sizes, Argument seed) {
   run.call("plan", {plan}, {});
   const Arguments adjacency(plan.begin() + 2, plan.begin() + 8), by_graph{plan[10], plan[11]};
 
-  for (int reduce : {0, 1, 2}) {
+  const Argument ptr = run.index(B + 1), order = run.index(N);
+  run.call("group_rows",
+           {{run.tensor<int64_t>({N}, [&](int64_t) { return run.below(B); }), ptr, order}}, {});
+
+  for (int reduce : {0, 1, 2, 3}) {
     for (int64_t copies : {int64_t{1}, K}) {
       const bool attr = reduce != 0 || copies > 1;
       const Arguments in{run.input({copies, N, F}), run.input({K, E}), run.input({K}),
@@ -107,10 +111,12 @@ void run_graph_kernels(Run& run, Sizes sizes, Argument seed) {
                {{copies, N, F}, {K, E}, {K}, {attr ? copies : 0, E, F}});
     }
     const Argument x = run.input({K, N, F});
-    const Arguments pooled = run.call("pool", {{x, plan[9], number(reduce)}}, {{K, B, F}});
-    run.call("pool_backward",
-             {{run.input({K, B, F}), x, pooled[0], plan[9], number(N), number(reduce)}},
-             {{K, N, F}});
+    for (const Arguments& groups : {Arguments{plan[9], kAbsent}, Arguments{ptr, order}}) {
+      const Arguments pooled = run.call("pool", {{x}, groups, {number(reduce)}}, {{K, B, F}});
+      run.call("pool_backward",
+               {{run.input({K, B, F}), x, pooled[0]}, groups, {number(N), number(reduce)}},
+               {{K, N, F}});
+    }
   }
 
   const Arguments scorer{run.input({N, K, 2, M}), run.input({K, M}), run.input({K, M})};
@@ -213,8 +219,8 @@ int main() {
     for (const Target& target : targets) {
       auto got = results(target, 4);
       for (const Kernel& kernel : targets.back().kernels) {
+        const bool ran = got.count(kernel.name);
         const auto &a = got[kernel.name], &b = expected[kernel.name];
-        const bool ran = !a.empty() || kernel.name == std::string("plan");
         report(ran && std::equal(a.begin(), a.end(), b.begin(), close),
                target.name + " " + kernel.name + " at " + std::to_string(sizes.nodes) + " nodes");
       }

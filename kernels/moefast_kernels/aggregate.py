@@ -10,7 +10,7 @@ from torch import Tensor
 from moefast_kernels.maths import block_range, load_tile, maximum, relu, store_tile
 from moefast_kernels.runtime import block_for, expert_stride, launch, wanted
 
-MEAN, MAX = tl.constexpr(1), tl.constexpr(2)
+MEAN, MAX, SCATTER_MAX = tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
 BLOCK_NODES, BLOCK_EDGES = 16, 32
 
 
@@ -65,7 +65,7 @@ def _incoming(
     g = load_tile(grad + k * nodes * F, d, c, ok, F)
     if REDUCE == MEAN:
         g /= tl.maximum(edge_span(in_ptr, d, ok)[1], 1)[:, None]
-    if REDUCE == MAX:
+    if REDUCE >= MAX:
         g = tl.where(weighted == load_tile(largest + k * nodes * F, d, c, ok, F), g, 0.0)
     return g
 
@@ -95,7 +95,7 @@ def _forward(
     """Given `grad`, it also writes to `shared` that gradient divided among max's ties."""
     v, c, k = block_range(0, BN), block_range(1, BF), tl.program_id(2).to(tl.int64)
     start, degree = edge_span(in_ptr, v, v < nodes)
-    total = tl.full([BN, BF], float("-inf") if REDUCE == MAX else 0.0, tl.float32)
+    total = tl.full([BN, BF], float("-inf") if REDUCE >= MAX else 0.0, tl.float32)
     ties = tl.zeros([BN, BF], tl.float32)
     for j in range(tl.max(degree)):
         ok = j < degree
@@ -105,14 +105,16 @@ def _forward(
             x, edge_attr, node_weight, k, s, e, ok, c, nodes, edges, F, X_STRIDE, ATTR_STRIDE
         )
         message *= _factor(edge_weight, k, edges, e, ok)[:, None]
-        if REDUCE == MAX:
+        if REDUCE >= MAX:
             message = tl.where(ok[:, None], message, float("-inf"))
             ties = tl.where(message > total, 1.0, ties + (ok[:, None] & (message == total)))
             total = maximum(total, message)
         else:
             total += message
-    if REDUCE == MAX:
+    if REDUCE >= MAX:
         total = tl.where((degree > 0)[:, None], total, 0.0)
+    if REDUCE == SCATTER_MAX:
+        ties += total == 0
     if REDUCE == MEAN:
         total /= tl.maximum(degree, 1)[:, None]
     if self_weight is not None:
@@ -252,7 +254,7 @@ def aggregate_backward(grad: Tensor, *arguments: Any) -> None:
     experts = len(grad)
 
     shared, largest = grad, None
-    if reduce == MAX.value:
+    if reduce >= MAX.value:
         shared, largest = (torch.empty_like(grad, dtype=torch.float32) for _ in range(2))
         tensors = x, edge_weight, None, edge_attr, node_weight, source, in_ptr, in_edge
         launch(_forward, grid, *tensors, largest, grad, shared, BN=BLOCK_NODES, **layout)

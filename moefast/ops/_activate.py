@@ -6,12 +6,14 @@ from torch import Tensor
 from moefast._checks import check_shape
 from moefast.ops._kernel_op import (
     as_stored,
+    cast,
     choose_kernels,
     empty,
     kernel_op,
     register_gradient,
     widen,
 )
+from moefast.ops._random import new_seeds
 from moefast.reference import activate as reference
 
 
@@ -50,7 +52,13 @@ def activate(x: Tensor | Activation) -> Tensor:
         return x
     kernels, arguments = kernel_arguments(x)
     out = _activate(kernels, *arguments) if kernels else reference.activate(*arguments[:7])
-    return out.to(x.x.dtype)
+    return cast(out, x.x.dtype)
+
+
+def dropout(x: Tensor, p: float) -> Tensor:
+    """Dropout of x [K, N, F] alone, from a stream that is far cheaper than PyTorch's."""
+    ones = torch.ones_like(x, requires_grad=False)
+    return x * activate(Activation(ones, seed=new_seeds(1, x.device)[0], dropout=p))
 
 
 def activation_gradients(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -4,8 +4,10 @@ from torch import Tensor
 
 from moefast._checks import check_choice, check_shape
 from moefast.ops._kernel_op import (
+    KERNEL_REDUCTIONS,
     REDUCTIONS,
     as_stored,
+    cast,
     choose_kernels,
     empty,
     kernel_op,
@@ -41,6 +43,7 @@ def aggregate(
     Returns:
         [K, N, F], with K = 1 if no argument has an expert dimension.
     """
+    check_choice("reduce", reduce, REDUCTIONS)
     return masked_aggregate(x, plan, edge_weight, self_weight, edge_attr, None, reduce)
 
 
@@ -55,7 +58,6 @@ def masked_aggregate(
 ) -> Tensor:
     """`aggregate` of x scaled by `node_weight` [K, N], which gets no gradient."""
     check_plan(plan)
-    check_choice("reduce", reduce, REDUCTIONS)
     nodes, edges = plan.num_nodes, plan.num_edges
     check_shape("x", x, (nodes, "F"), ("K", nodes, "F"))
     width = x.size(-1)
@@ -73,23 +75,20 @@ def masked_aggregate(
         edge_attr = edge_attr if edge_attr.dim() == 3 else edge_attr[None]
     if experts == 0 or (edge_attr is not None and len(edge_attr) == 0):
         raise ValueError("there must be at least one expert, got K = 0")
-    operands = {
-        "x": x if x.dim() == 3 else x[None],
-        "edge_weight": edge_weight,
-        "self_weight": self_weight,
-        "edge_attr": edge_attr,
-        "node_weight": node_weight,
-    }
-    kernels = choose_kernels(plan.device, **operands)
-    inputs: list[Any] = [
-        as_stored(tensor, kernels) if name in ("x", "edge_attr") else widen(tensor)
-        for name, tensor in operands.items()
-    ]
+    weights = {"edge_weight": edge_weight, "self_weight": self_weight, "node_weight": node_weight}
+    kernels = choose_kernels(plan.device, x=x, edge_attr=edge_attr, **weights)
+    inputs = (
+        as_stored(x if x.dim() == 3 else x.unsqueeze(0), kernels),
+        widen(edge_weight),
+        widen(self_weight),
+        as_stored(edge_attr, kernels),
+        widen(node_weight),
+    )
     if kernels:
-        out = _aggregate(kernels, *inputs, *adjacency(plan), REDUCTIONS.index(reduce))
+        out = _aggregate(kernels, *inputs, *adjacency(plan), KERNEL_REDUCTIONS.index(reduce))
     else:
-        out = reference.aggregate(*inputs, *adjacency(plan)[:2], reduce)  # type: ignore[call-arg]
-    return out.to(x.dtype)
+        out = reference.aggregate(*inputs, plan._source, plan._target, reduce)
+    return cast(out, x.dtype)
 
 
 @kernel_op
@@ -108,8 +107,11 @@ def _aggregate(
     out_edge: Tensor,
     reduce: int,
 ) -> Tensor:
-    operands = (x, edge_weight, self_weight, edge_attr, node_weight)
-    return empty(x, max(t.size(0) for t in operands if t is not None), *x.shape[1:])
+    experts, nodes, width = x.shape
+    for operand in (edge_weight, self_weight, edge_attr, node_weight):
+        if operand is not None:
+            experts = max(experts, operand.shape[0])
+    return empty(x, experts, nodes, width)
 
 
 @kernel_op
@@ -139,7 +141,7 @@ def _aggregate_backward(
 def _gradients(
     needed: tuple[bool, ...], grads: tuple[Tensor], kernels: str, *inputs: Any
 ) -> dict[int, Tensor]:
-    wanted = sum(need << bit for bit, need in enumerate(needed[1:5]))
+    wanted = needed[1] + 2 * needed[2] + 4 * needed[3] + 8 * needed[4]
     return dict(enumerate(_aggregate_backward(kernels, *grads, *inputs, wanted), start=1))
 
 

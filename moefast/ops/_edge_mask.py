@@ -12,7 +12,7 @@ from moefast.ops._kernel_op import (
     register_gradient,
     widen,
 )
-from moefast.ops._linear import linear
+from moefast.ops._linear import dense_linear, linear
 from moefast.ops._plan import GraphPlan, adjacency, check_plan, edge_ids
 from moefast.ops._random import new_seeds
 from moefast.reference import edge_mask as reference
@@ -60,7 +60,8 @@ def edge_mask(
 
 def project(z: Tensor | Activation, halves: Tensor) -> Tensor:
     """Apply w1, as [K, 2, M, H], to nodes [1, N, H] in place of edges. Returns [N, K, 2, M]."""
-    projected = linear(z, halves.flatten(0, 2)[None])
+    weight = halves.flatten(0, 2)[None]
+    projected = linear(z, weight) if isinstance(z, Activation) else dense_linear(z, weight)
     return projected.view(projected.size(1), *halves.shape[:3])
 
 

@@ -10,7 +10,12 @@ from torch import Tensor
 from moefast.ops import _backend
 
 REDUCTIONS = ("sum", "mean", "max")
+# PyG's max counts the zero that its scatter starts from as a tie, which changes the gradient.
+KERNEL_REDUCTIONS = (*REDUCTIONS, "scatter max")
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_PLAIN_TENSORS = frozenset([Tensor, torch.nn.Parameter])
+_CONSTANTS = frozenset([str, int, float, bool, type(None)])
+_PLAIN_INPUTS = _PLAIN_TENSORS | _CONSTANTS
 _SMALLEST_POOLED = 1 << 15  # elements
 
 _library = torch.library.Library("moefast", "DEF")
@@ -43,7 +48,7 @@ def widen(tensor: Tensor) -> Tensor: ...
 def widen(tensor: Tensor | None) -> Tensor | None: ...
 def widen(tensor: Tensor | None) -> Tensor | None:
     """Half precision is computed in float32."""
-    return tensor.float() if tensor is not None and tensor.dtype.itemsize == 2 else tensor
+    return tensor.float() if tensor is not None and tensor.itemsize == 2 else tensor
 
 
 @overload
@@ -55,42 +60,59 @@ def as_stored(tensor: Tensor | None, kernels: str) -> Tensor | None:
     return tensor if kernels in _backend.GPU_KERNELS else widen(tensor)
 
 
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, which is slow to find that it has nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """An uninitialised result; large ones on the CPU come from the extension's pool."""
-    dtype = dtype or like.dtype
     if (
-        type(like) in (Tensor, torch.nn.Parameter)  # not a fake tensor
-        and like.is_cpu
+        type(like) in _PLAIN_TENSORS  # not a fake tensor
         and (size := math.prod(shape)) >= _SMALLEST_POOLED
+        and like.is_cpu
         and _backend.native
         and not torch.are_deterministic_algorithms_enabled()  # that mode fills with NaN
     ):
-        flat = torch.frombuffer(_backend.native.Buffer(size * dtype.itemsize), dtype=dtype)
-        return like.new_empty(0, dtype=dtype).set_(flat.untyped_storage()).resize_(shape)
-    return like.new_empty(shape, dtype=dtype)
+        dtype = dtype or like.dtype
+        memory = _backend.native.Buffer(size * dtype.itemsize)
+        return torch.frombuffer(memory, dtype=dtype).resize_(shape)  # a view could not be changed
+    return like.new_empty(shape, dtype=dtype) if dtype else like.new_empty(shape)
 
 
 class Op:
     """An operator of torch.library, with a short way in for eager calls.
 
     The autograd wrapper that the library generates walks the schema at every call. Eager calls
-    therefore use a plain autograd.Function, and enter the dispatcher below autograd.
+    therefore use a plain autograd.Function, and skip the dispatcher if it has nothing to do.
     """
 
     def __init__(self, name: str, allocate: Callable[..., Any], run: Callable[..., Any]) -> None:
         _library.define(name + torch.library.infer_schema(allocate, mutates_args=()))
         _library.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"moefast::{name}", allocate, lib=_library)
-        self.registered = self.with_gradient = getattr(torch.ops.moefast, name).default
+        self.registered = getattr(torch.ops.moefast, name).default
+        self.run = run
+        self.with_gradient: Callable[..., Any] = self.without_gradient
 
     def __call__(self, *inputs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
             return self.registered(*inputs)
         if torch.is_grad_enabled():
             return self.with_gradient(*inputs)
         return self.without_gradient(*inputs)
 
     def without_gradient(self, *inputs: Any) -> Any:
+        if (
+            _PLAIN_INPUTS.issuperset(map(type, inputs))
+            and inputs[0] not in _backend.GPU_KERNELS  # Triton would not notice missing memory
+            and not torch._C._len_torch_dispatch_stack()
+            and not torch._C._is_tracing()
+        ):
+            try:
+                return self.run(*inputs)
+            except (TypeError, RuntimeError):
+                pass  # autograd's batched and all-zero gradients have no memory until dispatched
         with torch._C._AutoDispatchBelowAutograd():
             return self.registered(*inputs)
 
@@ -105,7 +127,7 @@ def kernel_op(allocate: Callable[..., Any]) -> Op:
 
     def run(kernels: str, *inputs: Any) -> Any:
         results = allocate(kernels, *inputs)
-        inputs = tuple([x.contiguous() if isinstance(x, Tensor) else x for x in inputs])
+        inputs = tuple([x if type(x) in _CONSTANTS else x.contiguous() for x in inputs])
         outputs = results if isinstance(results, tuple) else (results,)
         kernel = _backend.kernel_table(kernels)[name]
         if outputs[0].is_cuda:
@@ -118,6 +140,7 @@ def kernel_op(allocate: Callable[..., Any]) -> Op:
     op = Op(name, allocate, run)
     if name.endswith("_backward"):
         torch.library.register_autograd(op.registered, _refuse_second_derivative, lib=_library)
+        op.with_gradient = op.registered
     return op
 
 
@@ -133,15 +156,23 @@ def register_gradient(
     """
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        kept = keep(inputs, output)
-        ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in kept])
-        ctx.constants = [None if isinstance(x, Tensor) else x for x in kept]
+        kept = ctx.kept = list(keep(inputs, output))
+        ctx.places = [
+            i for i, x in enumerate(kept) if type(x) not in _CONSTANTS and isinstance(x, Tensor)
+        ]
+        ctx.save_for_backward(*[kept[i] for i in ctx.places])
+        for i in ctx.places:
+            kept[i] = None
 
     def gradients(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
-        kept = (constant if tensor is None else tensor for tensor, constant in pairs)
-        found = backward(ctx.needs_input_grad, grads, *kept)
-        return tuple(found.get(i) if need else None for i, need in enumerate(ctx.needs_input_grad))
+        kept, needed = ctx.kept.copy(), ctx.needs_input_grad
+        for i, tensor in zip(ctx.places, ctx.saved_tensors, strict=True):
+            kept[i] = tensor
+        results: list[Tensor | None] = [None] * len(needed)
+        for i, gradient in backward(needed, grads, *kept).items():
+            if needed[i]:
+                results[i] = gradient
+        return tuple(results)
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         output = op.without_gradient(*inputs)
@@ -153,7 +184,8 @@ def register_gradient(
     )
     methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
     function: Any = type(f"Moefast_{op.registered._opname}", (torch.autograd.Function,), methods)
-    op.with_gradient = function.apply
+    # Function.apply only adds the handling of torch.func, which `Op` has routed elsewhere.
+    op.with_gradient = super(torch.autograd.Function, function).apply
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:

@@ -5,8 +5,16 @@ from torch import Tensor
 
 from moefast._checks import check_shape
 from moefast.ops._activate import Activation, activate, activation_gradients, kernel_arguments
-from moefast.ops._backend import GPU_KERNELS
-from moefast.ops._kernel_op import choose_kernels, empty, kernel_op, register_gradient, widen
+from moefast.ops._backend import GPU_KERNELS, kernels_for
+from moefast.ops._kernel_op import (
+    Op,
+    cast,
+    choose_kernels,
+    empty,
+    kernel_op,
+    register_gradient,
+    widen,
+)
 from moefast.reference import linear as reference
 
 
@@ -31,7 +39,39 @@ def linear(x: Tensor | Activation, weight: Tensor, bias: Tensor | None = None) -
         out = _linear(kernels, *arguments, rectify, widen(weight), widen(bias))
     else:
         out = reference.linear(widen(activate(x)), widen(weight), widen(bias))
-    return out.to(rows.dtype)
+    return cast(out, rows.dtype)
+
+
+def dense_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """One wide layer on an input without zeros, [1, N, in] by [1, out, in]: BLAS's best case."""
+    if (kernels := kernels_for(x)) in ("", *GPU_KERNELS):
+        return linear(x, weight)
+    return cast(_product(kernels, widen(x), widen(weight)), x.dtype)
+
+
+def _allocate_product(kernels: str, x: Tensor, weight: Tensor) -> Tensor:
+    return empty(x, 1, x.size(1), weight.size(1))
+
+
+def _multiply(kernels: str, x: Tensor, weight: Tensor) -> Tensor:
+    return torch.bmm(
+        x, weight.mT, out=_allocate_product(kernels, x, weight)
+    )  # into a pooled buffer
+
+
+def _product_gradients(
+    needed: tuple[bool, ...], grads: tuple[Tensor], kernels: str, x: Tensor, weight: Tensor
+) -> dict[int, Tensor]:
+    (grad,), found = grads, {}
+    if needed[1]:
+        found[1] = _product(kernels, grad, weight.mT)
+    if needed[2]:
+        found[2] = _product(kernels, x.mT, grad.mT).mT
+    return found
+
+
+_product = Op("product", _allocate_product, _multiply)
+register_gradient(_product, _product_gradients)
 
 
 @kernel_op

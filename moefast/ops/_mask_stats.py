@@ -1,9 +1,10 @@
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moefast._checks import check_shape
-from moefast.ops._kernel_op import choose_kernels, empty, kernel_op, register_gradient, widen
+from moefast.ops._kernel_op import cast, choose_kernels, empty, kernel_op, register_gradient, widen
 from moefast.ops._plan import GraphPlan, check_plan, edge_graphs
 from moefast.reference import mask_stats as reference
 
@@ -22,15 +23,15 @@ def mask_stats(mask: Tensor, plan: GraphPlan) -> tuple[Tensor, Tensor]:
         keep_rate, corr, _ = _mask_stats(kernels, widen(mask), plan._edge_ptr, plan._graph_edge)
     else:
         keep_rate, corr = reference.mask_stats(widen(mask), edge_graphs(plan), plan.num_graphs)
-    return keep_rate.to(mask.dtype), corr.to(mask.dtype)
+    return cast(keep_rate, mask.dtype), cast(corr, mask.dtype)
 
 
 @kernel_op
 def _mask_stats(
     kernels: str, mask: Tensor, edge_ptr: Tensor, graph_edge: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    shape = edge_ptr.size(0) - 1, mask.size(0)
-    return empty(mask, *shape), empty(mask, *shape, mask.size(0)), empty(mask, *shape)
+    keep_rate = mask.new_empty(edge_ptr.shape[0] - 1, experts := mask.shape[0])
+    return keep_rate, empty(mask, keep_rate.shape[0], experts, experts), torch.empty_like(keep_rate)
 
 
 @kernel_op

@@ -2,6 +2,8 @@
 
 import copy
 import operator
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +13,8 @@ from moefast.ops import _backend
 from moefast.ops._kernel_op import Op
 
 MAX_SIZE = 2**31 - 2  # indices are int32
+
+T = TypeVar("T")
 
 
 class GraphPlan:
@@ -50,7 +54,8 @@ class GraphPlan:
         num_graphs = _size("num_graphs", num_graphs)
 
         self.num_nodes, self.num_edges, self.num_graphs = num_nodes, edge_index.size(1), num_graphs
-        self.device = edge_index.device
+        self.device, self._has_batch = edge_index.device, batch is not None
+        self._derived: dict[Hashable, Any] = {}
         kernels = _backend.kernels_for(edge_index) if edge_index.is_cpu else ""
         (
             self._source,  # [E]
@@ -84,9 +89,24 @@ def adjacency(plan: GraphPlan) -> tuple[Tensor, ...]:
     return plan._source, plan._target, plan._in_ptr, plan._in_edge, plan._out_ptr, plan._out_edge
 
 
+def derived(plan: GraphPlan, key: Hashable, make: Callable[[], T]) -> T:
+    """`make()`, a function of the plan's edges alone, computed once for all layers."""
+    if torch.compiler.is_compiling():
+        return make()
+    if key not in plan._derived:
+        with torch.inference_mode(False):  # a later call may need it for a backward pass
+            plan._derived[key] = make()
+    return plan._derived[key]
+
+
+def edge_index_of(plan: GraphPlan) -> Tensor:  # [2, E]
+    return torch.stack([plan._source, plan._target]).long()
+
+
 def flipped(plan: GraphPlan) -> GraphPlan:
     """The same edges, each turned round."""
     other = copy.copy(plan)
+    other._derived = {}
     other._source, other._target = plan._target, plan._source
     other._in_ptr, other._out_ptr = plan._out_ptr, plan._in_ptr
     other._in_edge, other._out_edge = plan._out_edge, plan._in_edge
@@ -138,7 +158,9 @@ def _size(name: str, size: int) -> int:
             size = operator.index(size)  # such as edge_index.max() + 1
         except TypeError:
             raise TypeError(f"{name} must be an integer, got {type(size).__name__}") from None
-    if not 0 <= size <= MAX_SIZE:
+    if torch.compiler.is_compiling():  # the size may depend on values, as after a boolean index
+        torch._check(size <= MAX_SIZE)
+    elif not 0 <= size <= MAX_SIZE:
         raise ValueError(f"{name} must be between 0 and {MAX_SIZE}, got {size}")
     return size
 
@@ -198,4 +220,32 @@ def _group_by(keys: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     return torch.searchsorted(values, bounds, out_int32=True), order.int()
 
 
+def group_rows(index: Tensor, groups: int) -> list[Tensor]:
+    """Where each group starts [groups + 1], and the rows in stable order of `index` [R]."""
+    check_index_type("index", index)
+    _size("the number of rows", index.size(0))
+    kernels = _backend.kernels_for(index) if index.is_cpu else ""
+    return _group_rows_op(kernels, index, _size("the number of groups", groups))
+
+
+def _allocate_groups(kernels: str, index: Tensor, groups: int) -> list[Tensor]:
+    return [index.new_empty(size, dtype=torch.int32) for size in (groups + 1, index.size(0))]
+
+
+def _build_groups(kernels: str, index: Tensor, groups: int) -> list[Tensor]:
+    if kernels in _backend.instruction_sets():
+        results = _allocate_groups(kernels, index, groups)
+        try:
+            _backend.kernel_table(kernels)["group_rows"](index.long().contiguous(), *results)
+            return results
+        except ValueError:
+            pass  # the kernel refused an index; the check below names it
+    if index.is_cpu:
+        check_range("index", index, groups)
+    ptr, order = _group_by(index, groups)
+    torch._assert_async(ptr[-1] - ptr[0] == len(index))  # as a scatter would, without waiting
+    return [ptr, order]
+
+
 _plan_op = Op("plan", _allocate, _build)
+_group_rows_op = Op("group_rows", _allocate_groups, _build_groups)

@@ -4,15 +4,17 @@ from torch import Tensor
 
 from moefast._checks import check_choice, check_shape
 from moefast.ops._kernel_op import (
+    KERNEL_REDUCTIONS,
     REDUCTIONS,
     as_stored,
+    cast,
     choose_kernels,
     empty,
     kernel_op,
     register_gradient,
     widen,
 )
-from moefast.ops._plan import GraphPlan, check_plan
+from moefast.ops._plan import GraphPlan, check_plan, group_rows
 from moefast.reference import pool as reference
 
 
@@ -25,15 +27,25 @@ def pool(x: Tensor, plan: GraphPlan, reduce: str = "mean") -> Tensor:
     check_choice("reduce", reduce, REDUCTIONS)
     check_shape("x", x, ("K", plan.num_nodes, "F"))
     if kernels := choose_kernels(plan.device, x=x):
-        out = _pool(kernels, as_stored(x, kernels), plan._node_ptr, REDUCTIONS.index(reduce))
+        out = _pool(kernels, as_stored(x, kernels), plan._node_ptr, None, REDUCTIONS.index(reduce))
     else:
         out = reference.pool(widen(x), plan._node_graph, plan.num_graphs, reduce)
-    return out.to(x.dtype)
+    return cast(out, x.dtype)
+
+
+def scatter_rows(x: Tensor, index: Tensor, groups: int, reduce: str) -> Tensor:
+    """Reduce the rows of x [K, R, F] by `index` [R], which need not be sorted."""
+    check_shape("x", x, ("K", "R", "F"))
+    check_shape("index", index, (x.size(1),))
+    if kernels := choose_kernels(index.device, x=x):
+        rows = as_stored(x, kernels), *group_rows(index, groups)
+        return cast(_pool(kernels, *rows, KERNEL_REDUCTIONS.index(reduce)), x.dtype)
+    return cast(reference.pool(widen(x), index, groups, reduce), x.dtype)
 
 
 @kernel_op
-def _pool(kernels: str, x: Tensor, node_ptr: Tensor, reduce: int) -> Tensor:
-    return empty(x, x.size(0), node_ptr.size(0) - 1, x.size(2))
+def _pool(kernels: str, x: Tensor, ptr: Tensor, order: Tensor | None, reduce: int) -> Tensor:
+    return empty(x, x.size(0), ptr.size(0) - 1, x.size(2))
 
 
 @kernel_op
@@ -42,7 +54,8 @@ def _pool_backward(
     grad: Tensor,
     x: Tensor | None,
     out: Tensor | None,
-    node_ptr: Tensor,
+    ptr: Tensor,
+    order: Tensor | None,
     nodes: int,
     reduce: int,
 ) -> Tensor:
@@ -50,9 +63,9 @@ def _pool_backward(
 
 
 def _keep(inputs: tuple[Any, ...], out: Tensor) -> tuple[Any, ...]:
-    kernels, x, node_ptr, reduce = inputs
-    values = (x, out) if REDUCTIONS[reduce] == "max" else (None, None)
-    return kernels, *values, node_ptr, x.size(1), reduce
+    kernels, x, ptr, order, reduce = inputs
+    values = (x, out) if "max" in KERNEL_REDUCTIONS[reduce] else (None, None)
+    return kernels, *values, ptr, order, x.size(1), reduce
 
 
 def _gradients(_: Any, grads: tuple[Tensor], kernels: str, *kept: Any) -> dict[int, Tensor]:

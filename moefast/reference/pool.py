@@ -11,5 +11,8 @@ def pool(x: Tensor, group: Tensor, groups: int, reduce: str) -> Tensor:
         index = group[:, None].expand_as(x)
         largest = x.new_full(shape, -torch.inf).scatter_reduce(1, index, x, "amax")
         return largest.where(size > 0, 0)
+    if reduce == "scatter max":  # as in PyG, a maximum of zero has one more tie
+        index = group[:, None].expand_as(x)
+        return x.new_zeros(shape).scatter_reduce(1, index, x, "amax", include_self=False)
     total = x.new_zeros(shape).index_add(1, group, x)
     return total / size.clamp(min=1) if reduce == "mean" else total

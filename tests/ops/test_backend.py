@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import moefast
 from moefast import CausalMoE, GraphPlan, backend_for, ops, use_backend
 from moefast.ops import _backend
+from moefast.ops._linear import dense_linear
+from moefast.ops._pool import scatter_rows
 from tests.helpers import odd_graph, random_batch
 
 
@@ -64,7 +66,9 @@ def test_every_registered_op_passes_opcheck():
         for symmetric in (True, False):
             model, batch = CausalMoE(3, 3, 2, 5, 2, symmetric=symmetric), random_batch(3)
             model.loss(model(batch), batch.y).total.backward()
-    assert {op._opname for op in calls.last} == set(_backend.kernel_table("portable"))
+        scatter_rows(torch.randn(2, 4, 3, requires_grad=True), torch.tensor([2, 0, 2, 1]), 4, "sum")
+        dense_linear(*(torch.randn(1, 4, 3, requires_grad=True) for _ in range(2)))
+    assert {op._opname for op in calls.last} == {"product", *_backend.kernel_table("portable")}
     for op, arguments in calls.last.items():
         forward = not op._opname.endswith("_backward")
         fresh = [
@@ -98,6 +102,16 @@ def test_a_second_derivative_is_refused():
     (gradient,) = torch.autograd.grad(ops.entmax(scores)[0], scores, create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
         (gradient.sum() + scores.sum()).backward()
+
+
+def test_gradients_that_have_no_memory():
+    scores = torch.randn(4, requires_grad=True)
+    assert not torch.autograd.grad(ops.entmax(scores).sgn().sum(), scores)[0].any()
+    jacobians = [
+        torch.autograd.functional.jacobian(ops.entmax, scores, vectorize=vectorize)
+        for vectorize in (False, True)
+    ]
+    torch.testing.assert_close(*jacobians)
 
 
 def test_pooled_results_stay_intact_and_can_be_changed_in_place():

@@ -3,6 +3,7 @@ import torch
 from torch_geometric.utils import scatter
 
 from moefast import GraphPlan, ops
+from moefast.ops._pool import scatter_rows
 from tests.helpers import ODD_GRAPHS, assert_matches_reference, odd_graph, plan_on, strided
 
 pytestmark = pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
@@ -24,6 +25,12 @@ def test_odd_graphs_and_ties(device, reduce, kind):
     assert_matches_reference(
         device, lambda plan, x: ops.pool(strided(x), plan, reduce), x, graph=graph
     )
+
+
+def test_unsorted_rows_with_pygs_ties(device, reduce):
+    reduce = reduce.replace("max", "scatter max")
+    index, x = torch.randint(6, (70,)) * 2, torch.randint(-3, 1, (2, 70, 11)).float()
+    assert_matches_reference(device, lambda x: scatter_rows(x, index.to(x.device), 13, reduce), x)
 
 
 def test_bad_shape(reduce):
