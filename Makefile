@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: train test lint benchmark asan neon gpu-check build
+.PHONY: train test lint benchmark install-check asan neon gpu-check build
 
 train: build  ## train a small model on generated Motif graphs
 	$(BIN)/python -m moefast.train --dataset motif --preset small
@@ -17,6 +17,9 @@ lint: build
 
 benchmark: build
 	$(BIN)/python -m pytest benchmarks --benchmark-only
+
+install-check: build  ## install the last commit from a wheel, a source archive and git, and train
+	$(BIN)/python tests/install/check.py
 
 asan:  ## the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
 	$(MAKE) -j2 -f csrc/tests/Makefile OUT=build/asan \

@@ -79,7 +79,7 @@ def pytest_terminal_summary(terminalreporter, config):
         backend = backend_for(torch.empty(0, device=device))
         terminalreporter.section(f"moefast on {backend}, {where}, PyTorch {torch.__version__}")
         write = terminalreporter.write_line
-        write(f"{'':30}{'peer':30}{'peer':>12}{'moefast':>12}{'ratio':>9}")
+        write(f"{'':36}{'peer':26}{'peer':>12}{'moefast':>12}{'ratio':>9}")
         for title, peer, theirs, ours, ratio, unit in rows:
-            write(f"{title:30}{peer:30}{theirs:9.2f} {unit}{ours:9.2f} {unit}{ratio:8.2f}x")
+            write(f"{title:36}{peer:26}{theirs:9.2f} {unit}{ours:9.2f} {unit}{ratio:8.2f}x")
     return result

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch_geometric import EdgeIndex
 from torch_geometric.nn import global_mean_pool
 
 from benchmarks import peer
@@ -50,6 +51,7 @@ def with_backward(function, *leaves):
     return lambda: torch.autograd.grad(outputs(), leaves, gradients)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
 def test_aggregate(compare, case):
     (x, xs), mask, conv = case.features(), case.mask(), peer.WeightedSum()
     masks, edge_index = apart(mask), case.batch.edge_index
@@ -57,7 +59,56 @@ def test_aggregate(compare, case):
         lambda: [conv(h, edge_index, m) for h, m in zip(xs, masks, strict=True)], *xs, *masks
     )
     ours = with_backward(lambda: ops.aggregate(x, case.plan, mask), x, mask)
-    compare(f"aggregate, {case.shape}", ours, {"PyG": loop})
+    peers = {"PyG": loop}
+    for name, (function, *leaves) in sparse_routes(case, x, mask).items():
+        torch.testing.assert_close(function(), ops.aggregate(x, case.plan, mask))
+        peers[name] = with_backward(function, *leaves)
+    compare(f"aggregate, {case.shape}", ours, peers)
+
+
+def sparse_routes(case, x, mask):
+    """The same sums as sparse products, whose structure is built ahead, as the plan is."""
+    nodes, edges = case.nodes, case.batch.edge_index.flip(0)
+    offsets = nodes * torch.arange(EXPERTS, device=case.device)
+    blocks = (edges[:, None] + offsets[:, None]).flatten(1)  # one block-diagonal matrix
+    order = (blocks[0] * EXPERTS * nodes + blocks[1]).argsort()
+    size = (EXPERTS * nodes,) * 2
+    index = EdgeIndex(blocks[:, order], sparse_size=size, sort_order="row").fill_cache_()
+    (rows, columns), _ = index.get_csr()
+
+    def route(multiply):
+        return lambda: multiply(mask.flatten()[order], x.flatten(0, 1)).view_as(x), x, mask
+
+    def csr(values):
+        return torch.sparse_csr_tensor(rows, columns, values, size, check_invariants=False)
+
+    routes = {
+        "EdgeIndex.matmul": route(lambda values, h: index.matmul(h, values)),
+        "torch.sparse": route(lambda values, h: SparseProduct.apply(csr, index, values, h)),
+    }
+    if case.device.type == "cpu":  # the only device that has it
+        routes["torch.sparse.mm, reduce"] = route(lambda v, h: torch.sparse.mm(csr(v), h, "sum"))
+    return routes
+
+
+class SparseProduct(torch.autograd.Function):
+    """CSR products in both directions, and a sampled one for the values' gradient.
+
+    Autograd's own gradient of a sparse product goes through a dense square matrix.
+    """
+
+    @staticmethod
+    def forward(ctx, csr, index, values, h):
+        ctx.matrix, ctx.index, ctx.h = csr(values), index, h
+        return ctx.matrix @ h
+
+    @staticmethod
+    def backward(ctx, grad):
+        (rows, columns), order = ctx.index.get_csc()
+        values, size = ctx.matrix.values()[order], ctx.matrix.shape
+        transposed = torch.sparse_csr_tensor(rows, columns, values, size, check_invariants=False)
+        sampled = torch.sparse.sampled_addmm(ctx.matrix, grad, ctx.h.T, beta=0)
+        return None, None, sampled.values(), transposed @ grad
 
 
 def test_edge_mask(compare, case):

@@ -31,11 +31,15 @@ def tweets(count):
     )
 
 
+def motif_graphs(count):
+    return motif.generate("basis", max(2 * count, 10), 0)[0]  # 60% are for training
+
+
 def graphs_of(shape, device="cpu"):
     """`shape` is like "twitter-64". Returns the graphs and the index of a batch of them."""
     dataset, count = shape.split("-")
     count = int(count)
-    graphs = tweets(count) if dataset == "twitter" else motif.generate("basis", 2 * count, 0)[0]
+    graphs = tweets(count) if dataset == "twitter" else motif_graphs(count)
     return graphs.to(torch.device(device)), torch.arange(count, device=device)
 
 

@@ -1,9 +1,20 @@
 """Fused mixtures of experts for out-of-distribution graph learning."""
 
-from moefast import ops
+from moefast import nn, ops
 from moefast.models import CausalMoE
 from moefast.ops._backend import backend_for, empty_cache, use_backend
 from moefast.ops._plan import GraphPlan
+from moefast.swap import accelerate, acceleration_report
 
 __version__ = "0.1.0"
-__all__ = ["CausalMoE", "GraphPlan", "backend_for", "empty_cache", "ops", "use_backend"]
+__all__ = [
+    "CausalMoE",
+    "GraphPlan",
+    "accelerate",
+    "acceleration_report",
+    "backend_for",
+    "empty_cache",
+    "nn",
+    "ops",
+    "use_backend",
+]

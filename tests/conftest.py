@@ -12,7 +12,10 @@ os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic algorithms
 
 from moefast import use_backend
+from moefast.nn import functional
+from moefast.nn.pyg import layers, stock
 from moefast.ops._backend import instruction_sets
+from moefast.swap import modules
 
 settings.register_profile(
     "quick",
@@ -33,6 +36,16 @@ def isolated(monkeypatch, tmp_path):
     torch.manual_seed(0)
     monkeypatch.setenv("MOEFAST_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("MOEFAST_RAW", raising=False)
+
+
+@pytest.fixture
+def fuse_everything(monkeypatch):
+    """No input is too small for the fused code, and every fallback warns again."""
+    for module in (functional, layers, modules):
+        for name in vars(module):
+            if name.startswith(("FEWEST_", "NARROWEST_")) and name != "FEWEST_BISECTIONS":
+                monkeypatch.setattr(module, name, 0)
+    monkeypatch.setattr(stock, "_warned", set())
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,11 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_runs(name):
+def test_an_example_runs(name, request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if "MUTAG" in EXAMPLES[name]:  # in place of PyG's download
+        shutil.unpack_archive(request.getfixturevalue("raw") / "mutag/MUTAG.zip", "data/MUTAG")
+        Path("data/MUTAG/MUTAG").rename("data/MUTAG/raw")
     namespace = {}
     exec(EXAMPLES[name], namespace)
     assert namespace.keys() - {"__builtins__"}

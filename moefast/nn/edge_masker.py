@@ -3,12 +3,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from moefast._checks import check_at_least, check_choice, check_shape
 from moefast.nn.linear import linear_parameter
 from moefast.ops import aggregate
 from moefast.ops._activate import Activation
-from moefast.ops._edge_mask import project, sample_edges, score_edges
+from moefast.ops._edge_mask import SMALLEST_TAU, project, sample_edges, score_edges
+from moefast.ops._kernel_op import choose_kernels
 from moefast.ops._plan import (
     GraphPlan,
+    check_plan,
     edge_ids,
     edge_positions,
     flipped,
@@ -29,32 +32,50 @@ class Subgraphs(NamedTuple):
 
 
 class EdgeMasker(nn.Module):
-    """K experts that each score the edges with an MLP and draw a subgraph from the scores."""
+    """K experts that each score the edges with an MLP and draw a subgraph from the scores.
+
+    Args:
+        tau: the temperature of the straight-through gradient.
+        noise: "gumbel" or "logistic".
+        symmetric: whether an edge's two directions share a score and a draw.
+        eval_mask: in evaluation, a repeatable "sample", the "expected" mask or its "threshold".
+    """
 
     eval_seed: Tensor
 
     def __init__(
         self,
         num_experts: int,
-        channels: int,
+        in_channels: int,
+        *,
         tau: float = 0.1,
         noise: str = "gumbel",
         symmetric: bool = False,
         eval_mask: str = "sample",
-        eval_samples: int = 1,
     ) -> None:
         super().__init__()
+        check_at_least(1, num_experts=num_experts, in_channels=in_channels)
+        check_at_least(SMALLEST_TAU, tau=tau)
+        check_choice("noise", noise, NOISES)
+        check_choice("eval_mask", eval_mask, EVAL_MASKS)
         self.tau, self.logistic, self.symmetric = tau, noise == "logistic", symmetric
-        self.eval_mask, self.eval_samples = eval_mask, eval_samples
+        self.in_channels, self.eval_mask = in_channels, eval_mask
         # w1 is stored as its source half and its target half.
-        self.w1 = linear_parameter(2 * channels, num_experts, 2, channels, channels)
-        self.b1 = linear_parameter(2 * channels, num_experts, channels)
-        self.w2 = linear_parameter(channels, num_experts, channels)
-        self.b2 = linear_parameter(channels, num_experts)
+        self.w1 = linear_parameter(2 * in_channels, num_experts, 2, in_channels, in_channels)
+        self.b1 = linear_parameter(2 * in_channels, num_experts, in_channels)
+        self.w2 = linear_parameter(in_channels, num_experts, in_channels)
+        self.b2 = linear_parameter(in_channels, num_experts)
         self.register_buffer("eval_seed", new_seeds(1, self.b2.device)[0].clone())
 
-    def forward(self, z: Tensor | Activation, plan: GraphPlan) -> list[Subgraphs]:
-        """One draw from nodes [1, N, H]; in evaluation with `sample`, `eval_samples` of them."""
+    def forward(self, z: Tensor, plan: GraphPlan) -> Subgraphs:
+        """From nodes [N, in_channels]: `.edge_mask`, `.edge_logits` [K, E], `.node_mask` [K, N]."""
+        check_plan(plan)
+        check_shape("z", z, (plan.num_nodes, self.in_channels))
+        choose_kernels(plan.device, z=z, weight=self.w1)
+        return self._draw(z[None], plan, 1)[0]
+
+    def _draw(self, z: Tensor | Activation, plan: GraphPlan, samples: int) -> list[Subgraphs]:
+        """One draw from nodes [1, N, H]; in evaluation with `sample`, `samples` of them."""
         scorer = project(z, self.w1), plan, self.b1, self.w2, self.b2
         reverse = reverse_edges(plan) if self.symmetric else None
         if self.training and not self.symmetric and not self.logistic:
@@ -64,7 +85,7 @@ class EdgeMasker(nn.Module):
             logits = score_edges(*scorer)
             if reverse is not None:
                 logits = (logits + logits.index_select(1, reverse)) / 2
-            masks = self._masks(logits, plan, reverse)
+            masks = self._masks(logits, plan, reverse, samples)
         dtype = self.b2.dtype
         return [
             Subgraphs(mask.to(dtype), node_mask(mask, plan, reverse).to(dtype), logits.to(dtype))
@@ -72,10 +93,11 @@ class EdgeMasker(nn.Module):
         ]
 
     def keep_probability(self, logits: Tensor) -> Tensor:
+        """The probability that an edge with this score is drawn."""
         # The cap keeps exp, and so the gradient, finite; the probability is 1 long before it.
         return logits.sigmoid() if self.logistic else -(-logits.clamp(max=20).exp()).expm1()
 
-    def noise_keys(self, plan: GraphPlan, reverse: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _noise_keys(self, plan: GraphPlan, reverse: Tensor | None) -> tuple[Tensor, Tensor]:
         """A seed and each edge's row in the stream. In evaluation neither depends on the batch."""
         if self.training:
             seed, rows = new_seeds(1, plan.device)[0], edge_ids(plan)
@@ -83,13 +105,15 @@ class EdgeMasker(nn.Module):
             seed, rows = self.eval_seed, edge_positions(plan)
         return seed, rows if reverse is None else rows.minimum(rows[reverse])
 
-    def _masks(self, logits: Tensor, plan: GraphPlan, reverse: Tensor | None) -> list[Tensor]:
+    def _masks(
+        self, logits: Tensor, plan: GraphPlan, reverse: Tensor | None, samples: int
+    ) -> list[Tensor]:
         if not self.training and self.eval_mask != "sample":
             probability = self.keep_probability(logits)
             return [probability if self.eval_mask == "expected" else (probability > 0.5).to(logits)]
-        seed, rows = self.noise_keys(plan, reverse)
+        seed, rows = self._noise_keys(plan, reverse)
         masks = []
-        for sample in range(1 if self.training else self.eval_samples):
+        for sample in range(1 if self.training else samples):
             score = logits + edge_noise(seed, rows, len(logits), sample, self.logistic)
             soft = (score / self.tau).sigmoid()
             masks.append((score > 0) + (soft - soft.detach()))

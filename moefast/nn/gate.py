@@ -1,21 +1,26 @@
 from torch import Tensor, nn
 
+from moefast._checks import check_at_least, check_shape
 from moefast.nn.linear import GroupedMLP
 from moefast.nn.norm import RunningMoments
 from moefast.ops import entmax
 
 
 class EntmaxGate(nn.Module):
-    """Scores every expert with one MLP on its standardised features: [B, K, F] -> [B, K]."""
+    """Sparse routing weights [B, K] from each expert's features [B, K, F], which get no gradient.
+
+    The features are standardised as by BatchNorm, and one MLP scores every expert.
+    """
 
     def __init__(self, in_channels: int, hidden_channels: int = 64, alpha: float = 1.38) -> None:
         super().__init__()
-        self.alpha = alpha
+        check_at_least(1, in_channels=in_channels, hidden_channels=hidden_channels, alpha=alpha)
+        self.in_channels, self.alpha = in_channels, alpha
         self.moments = RunningMoments(1, in_channels)
         self.mlp = GroupedMLP(1, in_channels, hidden_channels, 1)
 
     def forward(self, features: Tensor) -> Tensor:
-        """The features get no gradient."""
+        check_shape("features", features, ("B", "K", self.in_channels))
         rows = features.detach().flatten(0, 1)[None]
         mean, rstd, _ = self.moments(rows)
         scores = self.mlp(((rows - mean) * rstd).to(rows.dtype))

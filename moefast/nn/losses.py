@@ -1,6 +1,24 @@
 import torch
 from torch import Tensor
 
+from moefast._checks import check_at_least
+from moefast.ops import mask_stats
+from moefast.ops._plan import GraphPlan, edge_counts
+
+
+def diversity_loss(
+    edge_mask: Tensor, plan: GraphPlan, margin: float = 0.1, *, per_pair: bool = False
+) -> Tensor:
+    """How alike K experts' masks [K, E] are: their mean absolute correlation beyond `margin`.
+
+    It is the mean over the graphs that have at least two edges. With `per_pair` the margin
+    applies to each pair of experts, and otherwise to the pairs' mean.
+    """
+    check_at_least(0, margin=margin)
+    return excess_correlation(
+        mask_stats(edge_mask, plan)[1], edge_counts(plan) > 1, margin, per_pair
+    )
+
 
 def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
     """The mean of the valid rows of `values` [B, ...], or 0, without waiting for the device."""
@@ -15,7 +33,7 @@ def mean_over_pairs(values: Tensor) -> Tensor:
     return values.masked_fill(diagonal, 0).sum((1, 2)) / max(experts * (experts - 1), 1)
 
 
-def diversity_loss(corr: Tensor, valid: Tensor, margin: float, per_pair: bool) -> Tensor:
+def excess_correlation(corr: Tensor, valid: Tensor, margin: float, per_pair: bool) -> Tensor:
     """The mean over valid graphs of |corr| beyond `margin`, pair by pair or on the pairs' mean."""
     size = corr.abs()
     size = size.where(size >= 1e-6, size.detach())  # so that rounding cannot choose a sign

@@ -24,20 +24,20 @@ def test_a_soft_node_weight_counts_each_draw_once():
 
 @pytest.mark.parametrize("noise", ["gumbel", "logistic"])
 def test_the_three_evaluation_masks_agree(noise):
-    masker, z = EdgeMasker(3, 8, noise=noise, eval_samples=2000).eval(), 9 * torch.randn(1, 5, 8)
-    sampled = torch.stack([draw.edge_mask for draw in masker(z, PLAN)]).mean(0)
+    masker, z = EdgeMasker(3, 8, noise=noise).eval(), 9 * torch.randn(5, 8)
+    sampled = torch.stack([draw.edge_mask for draw in masker._draw(z[None], PLAN, 2000)]).mean(0)
     masker.eval_mask = "expected"
-    (expected,) = masker(z, PLAN)
+    expected = masker(z, PLAN)
     torch.testing.assert_close(sampled, expected.edge_mask, rtol=0, atol=0.04)
     masker.eval_mask = "threshold"
-    assert torch.equal(masker(z, PLAN)[0].edge_mask.bool(), expected.edge_mask > 0.5)
+    assert torch.equal(masker(z, PLAN).edge_mask.bool(), expected.edge_mask > 0.5)
 
 
 @pytest.mark.parametrize("training", [True, False])
 def test_symmetric_directions_share_a_score_and_a_draw(training):
     batch = random_batch(8)
     plan = GraphPlan(batch.edge_index, batch.num_nodes, batch.batch)
-    (draw,) = EdgeMasker(3, 8, symmetric=True).train(training)(batch.x[None], plan)
+    draw = EdgeMasker(3, 8, symmetric=True).train(training)(batch.x, plan)
     for values in (draw.edge_mask, draw.edge_logits):
         assert torch.equal(values, values[:, reverse_edges(plan)])
     assert 0.3 < draw.edge_mask.mean() < 0.9

@@ -6,7 +6,7 @@ from torch import Tensor
 from moefast.models.causal_moe.config import CausalMoEConfig
 from moefast.models.causal_moe.output import CausalMoEOutput
 from moefast.models.inputs import read_labels
-from moefast.nn.losses import diversity_loss, masked_mean
+from moefast.nn.losses import excess_correlation, masked_mean
 from moefast.ops._kernel_op import widen
 
 SPREAD_POWER = 5
@@ -35,7 +35,7 @@ def causal_moe_loss(out: CausalMoEOutput, y: Tensor, config: CausalMoEConfig) ->
     shares = routing.detach().mean(0) if config.keep_average == "load" else 1 / len(misses)
     keep = config.keep_weight * (shares * misses).sum()
 
-    diversity = config.diversity_weight * diversity_loss(
+    diversity = config.diversity_weight * excess_correlation(
         corr, edges > 1, config.diversity_margin, config.diversity_hinge == "pair"
     )
     gate = config.gate_weight * _gate_loss(widen(out._gate_probs), errors.detach(), config)

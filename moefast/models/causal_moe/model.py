@@ -80,11 +80,10 @@ class CausalMoE(Method):
         self.masker = EdgeMasker(
             experts,
             width,
-            config.tau,
-            config.noise,
-            config.symmetric,
-            config.eval_mask,
-            config.eval_samples,
+            tau=config.tau,
+            noise=config.noise,
+            symmetric=config.symmetric,
+            eval_mask=config.eval_mask,
         )
         self.experts = GroupedGIN(experts, *gin)
         self.heads = GroupedMLP(experts, width, width, num_classes)
@@ -131,7 +130,8 @@ class CausalMoE(Method):
     def forward(self, batch: Any) -> CausalMoEOutput:
         inputs = read_batch(batch, self.in_channels, self.edge_channels, self.masker.b2)
         z = self.encoder(inputs.x, inputs.plan, inputs.edge_attr, rows=inputs.real_nodes)
-        draws = [self._predict(inputs, z, subgraphs) for subgraphs in self.masker(z, inputs.plan)]
+        samples = self.masker._draw(z, inputs.plan, self.config.eval_samples)
+        draws = [self._predict(inputs, z, subgraphs) for subgraphs in samples]
         if len(draws) == 1:
             return draws[0]
         means: dict[str, Any] = {
@@ -223,7 +223,7 @@ class CausalMoE(Method):
         self, inputs: Inputs, subgraphs: Subgraphs, seeds: Tensor | None
     ) -> Tensor:
         """The experts' logits without a tenth of the edges, under the same dropout."""
-        seed, rows = self.masker.noise_keys(inputs.plan, None)
+        seed, rows = self.masker._noise_keys(inputs.plan, None)
         noise = edge_noise(seed, rows, 1, PERTURBATION_COLUMN, logistic=True)
         edge_mask = subgraphs.edge_mask * (noise > PERTURBATION_LOGIT)
         with statistics_momentum(self.experts, 0):
