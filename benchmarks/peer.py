@@ -35,30 +35,62 @@ def mlp(in_channels, hidden_channels, out_channels):
     )
 
 
-class GINLayer(nn.Module):
-    def __init__(self, in_channels, width, dropout):
+class BondSum(MessagePassing):
+    def __init__(self, categories, width):
         super().__init__()
-        self.neighbours = WeightedSum()
+        self.bonds = Fields(categories, width)
+
+    def forward(self, x, edge_index, edge_weight, edge_attr):
+        return self.propagate(edge_index, x=x, e=self.bonds(edge_attr), edge_weight=edge_weight)
+
+    def message(self, x_j, e, edge_weight):
+        messages = (x_j + e).relu_()
+        return messages if edge_weight is None else edge_weight[:, None] * messages
+
+
+class Fields(nn.ModuleList):
+    """The sum of one embedding for each column, as in OGB's encoders."""
+
+    def __init__(self, categories, width):
+        super().__init__(nn.Embedding(size, width) for size in categories)
+        for table in self:
+            nn.init.xavier_uniform_(table.weight)
+
+    def forward(self, x):
+        total = self[0](x[:, 0])
+        for column in range(1, len(self)):
+            total += self[column](x[:, column])
+        return total
+
+
+class GINLayer(nn.Module):
+    def __init__(self, in_channels, width, dropout, bonds):
+        super().__init__()
+        self.neighbours = BondSum(bonds, in_channels) if bonds else WeightedSum()
         self.eps = nn.Parameter(torch.zeros(()))
         self.mlp = mlp(in_channels, width, width)
         self.norm = nn.BatchNorm1d(width)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x, edge_index, edge_weight):
-        x = (2 + self.eps) * x + self.neighbours(x, edge_index, edge_weight)
+    def forward(self, x, edge_index, edge_weight, edge_attr):
+        if edge_attr is None:
+            x = (2 + self.eps) * x + self.neighbours(x, edge_index, edge_weight)
+        else:
+            x = (1 + self.eps) * x + self.neighbours(x, edge_index, edge_weight, edge_attr)
         return self.dropout(self.norm(self.mlp(x)).relu_())
 
 
 class GIN(nn.Module):
-    def __init__(self, in_channels, width, dropout):
+    def __init__(self, in_channels, width, dropout, bonds):
         super().__init__()
-        self.layers = nn.ModuleList(
-            GINLayer(channels, width, dropout) for channels in (in_channels, width, width)
-        )
+        self.atoms = Fields(in_channels, width) if bonds else nn.Identity()
+        widths = width if bonds else in_channels, width, width
+        self.layers = nn.ModuleList(GINLayer(each, width, dropout, bonds) for each in widths)
 
-    def forward(self, x, edge_index, edge_weight=None):
+    def forward(self, x, edge_index, edge_attr, edge_weight=None, nodes=None):
+        x = self.atoms(x) if nodes is None else self.atoms(x) * nodes[:, None]
         for layer in self.layers:
-            x = layer(x, edge_index, edge_weight)
+            x = layer(x, edge_index, edge_weight, edge_attr)
         return x
 
 
@@ -103,26 +135,30 @@ class Loss(NamedTuple):
 
 
 class PlainCausalMoE(nn.Module):
-    def __init__(self, in_channels, num_classes, num_experts=8, width=300, dropout=0.5):
+    def __init__(
+        self, in_channels, num_classes, num_experts=8, width=300, dropout=0.5, edge_channels=None
+    ):
         super().__init__()
         experts = range(num_experts)
-        self.encoder = GIN(in_channels, width, dropout)
+        self.encoder = GIN(in_channels, width, dropout, edge_channels)
         self.scorers = nn.ModuleList(mlp(2 * width, width, 1) for _ in experts)
-        self.experts = nn.ModuleList(GIN(in_channels, width, dropout) for _ in experts)
+        self.experts = nn.ModuleList(
+            GIN(in_channels, width, dropout, edge_channels) for _ in experts
+        )
         self.heads = nn.ModuleList(mlp(width, width, num_classes) for _ in experts)
         self.gate_norm = nn.BatchNorm1d(5, affine=False)
         self.gate = mlp(5, 64, 1)
 
     def forward(self, batch, noise=None):
-        x, edge_index = batch.x, batch.edge_index
-        masks = edge_masks(self.encoder(x, edge_index), edge_index, self.scorers, noise)
+        x, edge_index, edge_attr = batch.x, batch.edge_index, batch.edge_attr
+        masks = edge_masks(self.encoder(x, edge_index, edge_attr), edge_index, self.scorers, noise)
         ends = edge_index.flatten()
         kept = scatter(masks.detach().repeat(1, 2), ends, 1, len(x)) > 0
         kept |= scatter(torch.ones_like(ends), ends, 0, len(x)) == 0
 
         outputs = []
         for expert, head, mask, nodes in zip(self.experts, self.heads, masks, kept, strict=True):
-            h = expert(x * nodes[:, None], edge_index, mask)
+            h = expert(x, edge_index, edge_attr, mask, nodes)
             outputs.append(head(global_mean_pool(h, batch.batch, batch.num_graphs)))
         logits = torch.stack(outputs, dim=1)  # [B, K, C]
 

@@ -18,7 +18,7 @@ from benchmarks.workloads import (
 )
 
 
-@pytest.mark.parametrize("shape", ["twitter-64", "motif-128", "twitter-512"])
+@pytest.mark.parametrize("shape", ["twitter-64", "motif-128", "hiv-64", "twitter-512"])
 @pytest.mark.parametrize("workload", [training_step, inference])
 def test_time(compare, pytestconfig, device, shape, workload):
     if shape == "twitter-512" and device.type == "cpu":

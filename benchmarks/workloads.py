@@ -9,6 +9,7 @@ from benchmarks.peer import PlainCausalMoE
 from moefast import CausalMoE
 from moefast.data import motif
 from moefast.data.graphs import Graphs, offsets
+from moefast.data.molecules import ATOM_CATEGORIES, BOND_CATEGORIES
 from moefast.training.capture import CapturedSteps
 from moefast.training.step import fused_adam, train_step
 
@@ -31,6 +32,29 @@ def tweets(count):
     )
 
 
+def molecules(count):
+    """Trees of 25 atoms on average with two or three rings, as in GOOD-HIV."""
+    rng = np.random.default_rng(0)
+    sizes, bonds = rng.integers(12, 40, size=count).tolist(), []
+    for size in sizes:
+        atoms, rings = np.arange(1, size), rng.integers(5, size, size=rng.integers(2, 5))
+        earlier = np.maximum(atoms - rng.integers(1, 3, size=size - 1), 0)
+        bonds.append(np.stack([np.r_[earlier, rings - 5], np.r_[atoms, rings]]))
+
+    def categories(rows, sizes):  # few of a field's values are common
+        return np.minimum(rng.geometric(0.6, size=(rows, len(sizes))), sizes) - 1
+
+    kinds = [np.tile(categories(each.shape[1], BOND_CATEGORIES), (2, 1)) for each in bonds]
+    return Graphs(
+        x=torch.from_numpy(categories(sum(sizes), ATOM_CATEGORIES)),
+        edge_index=torch.from_numpy(np.hstack([np.hstack([each, each[::-1]]) for each in bonds])),
+        node_ptr=offsets(sizes),
+        edge_ptr=offsets([len(each) for each in kinds]),
+        y=torch.from_numpy(rng.integers(2, size=count)),
+        edge_attr=torch.from_numpy(np.vstack(kinds)),
+    )
+
+
 def motif_graphs(count):
     return motif.generate("basis", max(2 * count, 10), 0)[0]  # 60% are for training
 
@@ -39,7 +63,7 @@ def graphs_of(shape, device="cpu"):
     """`shape` is like "twitter-64". Returns the graphs and the index of a batch of them."""
     dataset, count = shape.split("-")
     count = int(count)
-    graphs = tweets(count) if dataset == "twitter" else motif_graphs(count)
+    graphs = {"twitter": tweets, "motif": motif_graphs, "hiv": molecules}[dataset](count)
     return graphs.to(torch.device(device)), torch.arange(count, device=device)
 
 
@@ -50,6 +74,8 @@ def batch_of(shape, device="cpu"):
 
 def model_for(name, batch):
     torch.manual_seed(0)
+    if batch.edge_attr is not None:
+        return MODELS[name](ATOM_CATEGORIES, 2, edge_channels=BOND_CATEGORIES).to(batch.x.device)
     return MODELS[name](batch.x.size(1), 3).to(batch.x.device)
 
 

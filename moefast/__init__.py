@@ -5,6 +5,7 @@ from moefast.models import CausalMoE
 from moefast.ops._backend import backend_for, empty_cache, use_backend
 from moefast.ops._plan import GraphPlan
 from moefast.swap import accelerate, acceleration_report
+from moefast.training import fit, load_run
 
 __version__ = "0.1.0"
 __all__ = [
@@ -14,6 +15,8 @@ __all__ = [
     "acceleration_report",
     "backend_for",
     "empty_cache",
+    "fit",
+    "load_run",
     "nn",
     "ops",
     "use_backend",

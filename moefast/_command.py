@@ -3,9 +3,15 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from typing import Any, NoReturn
+
+import torch
+
+from moefast.ops._backend import BACKENDS, use_backend
 
 EXPECTED_ERRORS = (ValueError, TypeError, OSError, ImportError, ArithmeticError, RuntimeError)
 
@@ -19,6 +25,11 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
+    def add_device_options(self) -> None:
+        fastest = "default: the fastest for the device"
+        self.add_argument("--backend", metavar="|".join(BACKENDS), help=fastest)
+        self.add_argument("--device", help="default: cpu")
+
     def add_options(self, title: str, config: type) -> None:
         group = self.add_argument_group(title)
         for field in fields(config):
@@ -26,6 +37,8 @@ class Parser(argparse.ArgumentParser):
             settings: dict[str, Any] = {"help": field.metadata["help"] + default}
             if field.type is bool:
                 settings["action"] = argparse.BooleanOptionalAction
+            elif field.type is list:
+                settings |= {"nargs": "+", "metavar": "NAME"}
             else:
                 choices = field.metadata["choices"]
                 metavar = "|".join(choices) or {int: "N", float: "X"}.get(field.type, "NAME")  # type: ignore[arg-type]
@@ -33,10 +46,28 @@ class Parser(argparse.ArgumentParser):
             group.add_argument("--" + field.name.replace("_", "-"), **settings)
 
 
+@contextmanager
+def chosen_device(given: dict[str, Any]) -> Iterator[torch.device]:
+    """Take the flags of `add_device_options` out of `given`, and apply them."""
+    name, backend = given.pop("device", "cpu"), given.pop("backend", None)
+    try:
+        device = torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"cannot use --device {name}: {str(error).splitlines()[0]}") from error
+    with use_backend(backend) if backend else nullcontext():
+        yield device
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"warning: {' '.join(str(message).split())}", file=sys.stderr)
+
+
 def run_command(body: Callable[[], None], on_interrupt: str) -> int:
     """The exit status. MOEFAST_TRACEBACK=1 shows where an error came from."""
     try:
-        body()
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            body()
     except KeyboardInterrupt:
         print(f"interrupted: {on_interrupt}", file=sys.stderr)
         return 130

@@ -34,16 +34,24 @@ def cached(key: str, num_classes: int, build: Callable[[], Built]) -> Built:
             if not path.exists():
                 graphs, splits = build()
                 graphs.validate(num_classes)
-                named = {_SPLIT + name: index for name, index in splits.items()}
-                write_tensors(path, graphs.tensors() | named, KIND, VERSION)
+                write_built(path, graphs, splits)
     try:
-        tensors, _ = read_tensors(path, KIND, VERSION)
-        names = [name for name in tensors if name.startswith(_SPLIT)]
-        splits = {name.removeprefix(_SPLIT): tensors.pop(name) for name in names}
-        graphs = Graphs(**tensors)
-        graphs.validate(num_classes)
-        for name, index in splits.items():
-            check_range(f"the split {name}", index, len(graphs))
+        return read_built(path, num_classes)
     except ValueError as error:
         raise ValueError(f"{error}; delete {path} to build it again") from error
+
+
+def write_built(path: Path, graphs: Graphs, splits: dict[str, Tensor]) -> None:
+    named = {_SPLIT + name: index.clone() for name, index in splits.items()}
+    write_tensors(path, graphs.tensors() | named, KIND, VERSION, texts=graphs.texts)
+
+
+def read_built(path: Path, num_classes: int) -> Built:
+    tensors, header = read_tensors(path, KIND, VERSION)
+    names = [name for name in tensors if name.startswith(_SPLIT)]
+    splits = {name.removeprefix(_SPLIT): tensors.pop(name) for name in names}
+    graphs = Graphs(**tensors, texts=header.get("texts"))
+    graphs.validate(num_classes)
+    for name, index in splits.items():
+        check_range(f"the split {name}", index, len(graphs))
     return graphs, splits

@@ -2,19 +2,24 @@
 
 import hashlib
 import os
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from moefast._checks import check_at_least, check_choice
-from moefast.data import good, motif, sentences
-from moefast.data.cache import cached
-from moefast.data.graphs import Dataset
+from moefast._checks import check_at_least, check_choice, check_range, check_shape
+from moefast.data import good, hiv, motif, sentences
+from moefast.data.cache import Built, cached
+from moefast.data.graphs import Dataset, Graphs
+from moefast.data.molecules import ATOM_CATEGORIES, BOND_CATEGORIES
+from moefast.data.schema import Coding, Schema, Targets, class_shares
 from moefast.data.splits import covariate_split
+from moefast.data.text_file import read_bytes, required
 
-SHIFTS = ("covariate", "concept", "no_shift")
+GOOD_SHIFTS = ("covariate", "concept", "no_shift")
+SHIFTS = (*GOOD_SHIFTS, "FIIF", "PIIF")
 
 
 @dataclass(frozen=True)
@@ -30,33 +35,42 @@ class Request:
 class Entry:
     good_folder: str
     domains: tuple[str, ...]  # the first is the default
-    num_classes: int
-    build: Callable[[Request], Dataset | None]  # from what is on this machine, if that suffices
+    classes: tuple[str, ...]
+    inputs: str
+    # From what is on this machine, if that suffices; with the route in words.
+    build: Callable[[Request], tuple[Built, str] | None]
+    built_shifts: tuple[str, ...] = ("covariate",)
+    shifts: tuple[str, ...] = GOOD_SHIFTS
     generated: bool = False
+    imbalanced: bool = False
+    # (domain, shift): the sizes of train, each ID split, val and test
+    published: dict[tuple[str, str], tuple[int, int, int, int]] = field(default_factory=dict)
 
 
-def _generate_motif(request: Request) -> Dataset:
-    _require_covariate(request)
-    size = 30_000 if request.num_graphs is None else request.num_graphs
-    graphs, splits = cached(
-        f"motif-{request.domain}-{request.shift}-{size}-seed{request.seed}",
-        len(motif.MOTIFS),
-        lambda: motif.generate(request.domain, size, request.seed),
+def _generate_motif(request: Request) -> tuple[Built, str]:
+    cfp = request.name == "cfp-motif"
+    size = (3000 if cfp else 30_000) if request.num_graphs is None else request.num_graphs
+    generate, variant = (
+        (motif.generate_cfp, request.shift) if cfp else (motif.generate, request.domain)
     )
-    return Dataset(graphs, splits, len(motif.MOTIFS), f"generated ({size} graphs)")
+    key = f"{request.name}-{request.domain}-{request.shift}-{size}-seed{request.seed}"
+    built = cached(key, len(motif.MOTIFS), lambda: generate(variant, size, request.seed))
+    return built, f"generated ({size} graphs)"
 
 
-def _embed_tweets(request: Request) -> Dataset | None:
+def _raw_file(dataset: str, name: str) -> Path | None:
     if not (raw := os.environ.get("MOEFAST_RAW")):
         return None
     root = Path(raw).expanduser()
     if not root.is_dir():
         raise FileNotFoundError(f"MOEFAST_RAW names {root}, which is not a folder")
-    if not (root / request.name).is_dir():
+    return required(root / dataset / name) if (root / dataset).is_dir() else None
+
+
+def _embed_sentences(request: Request) -> tuple[Built, str] | None:
+    if (path := _raw_file(request.name, "trees.jsonl")) is None:
         return None
-    _require_covariate(request)
-    path = _plain_or_gzipped(root / request.name / "trees.jsonl")
-    labels = (-1, 0, 1)
+    labels = (-1, 0, 1) if request.name == "twitter" else (0, 1)
     trees = sentences.read_trees(path, labels)
     graphs, _ = cached(
         f"{request.name}-trees-{_digest(trees)}",
@@ -65,13 +79,75 @@ def _embed_tweets(request: Request) -> Dataset | None:
     )
     rng = np.random.default_rng(request.seed)
     splits, env_id = covariate_split(graphs.node_ptr.diff(), 0.5, 0.25, 0.15, rng)
-    source = "rebuilt from raw trees with BERT features (not the official graphs)"
-    return Dataset(replace(graphs, env_id=env_id), splits, len(labels), source)
+    graphs = replace(graphs, env_id=env_id, texts=[tree.tokens for tree in trees])
+    return (graphs, splits), "rebuilt from raw trees with BERT features (not the official graphs)"
 
+
+def _read_hiv(request: Request) -> tuple[Built, str] | None:
+    if (path := _raw_file(request.name, "HIV.csv")) is None:
+        return None
+    key = f"hiv-{request.domain}-seed{request.seed}-{_digest(read_bytes(path))}"
+    built = cached(key, 2, lambda: hiv.build(path, request.domain, request.seed))
+    return built, "rebuilt from MoleculeNet's table with RDKit"
+
+
+_SHAPES = ("house", "cycle", "crane")
+_MOTIF_SIZES = {"covariate": (18_000, 3000, 3000, 3000), "concept": (12_600, 2700, 6000, 6000)}
 
 DATASETS = {
-    "motif": Entry("GOODMotif", ("basis", "size"), 3, _generate_motif, generated=True),
-    "twitter": Entry("GOODTwitter", ("length",), 3, _embed_tweets),
+    "motif": Entry(
+        "GOODMotif",
+        ("basis", "size"),
+        _SHAPES,
+        "graphs",
+        _generate_motif,
+        generated=True,
+        published={(d, s): n for d in ("basis", "size") for s, n in _MOTIF_SIZES.items()},
+    ),
+    "cfp-motif": Entry(
+        "FPIIFMotif",
+        ("basis",),
+        _SHAPES,
+        "graphs",
+        _generate_motif,
+        built_shifts=motif.CFP_SHIFTS,
+        shifts=(*motif.CFP_SHIFTS, "concept"),
+        generated=True,
+        published={("basis", shift): (1800, 300, 300, 300) for shift in motif.CFP_SHIFTS},
+    ),
+    "twitter": Entry(
+        "GOODTwitter",
+        ("length",),
+        ("negative", "neutral", "positive"),
+        "sentences",
+        _embed_sentences,
+        published={("length", "covariate"): (2590, 554, 1785, 1457)},
+    ),
+    "sst2": Entry(
+        "GOODSST2",
+        ("length",),
+        ("negative", "positive"),
+        "sentences",
+        _embed_sentences,
+        published={
+            ("length", "covariate"): (24_744, 5301, 17_206, 17_490),
+            ("length", "concept"): (27_270, 5843, 15_142, 15_944),
+        },
+    ),
+    "hiv": Entry(
+        "GOODHIV",
+        ("scaffold", "size"),
+        ("inactive", "active"),
+        "molecules",
+        _read_hiv,
+        imbalanced=True,
+        published={
+            ("scaffold", "covariate"): (24_682, 4112, 4113, 4108),
+            ("scaffold", "concept"): (15_209, 3258, 9365, 10_037),
+            ("size", "covariate"): (26_169, 4112, 2773, 3961),
+            ("size", "concept"): (14_454, 3096, 9956, 10_525),
+        },
+    ),
 }
 
 
@@ -92,44 +168,65 @@ def load_dataset(
     entry = DATASETS[name]
     domain = entry.domains[0] if domain is None else domain
     check_choice(f"{name} domain", domain, entry.domains)
-    check_choice("shift", shift, SHIFTS)
+    check_choice(f"{name} shift", shift, entry.shifts)
     check_at_least(0, data_seed=seed)
-    if num_graphs is not None and (good_root is not None or not entry.generated):
+    can_build = good_root is None and shift in entry.built_shifts
+    if num_graphs is not None and not (can_build and entry.generated):
         raise ValueError("num_graphs applies only to generated datasets")
 
-    members = good.split_paths(entry.good_folder, domain, shift)
-    key, classes = f"{name}-{domain}-{shift}", entry.num_classes
-    if good_root is not None:
-        root = Path(good_root).expanduser().resolve()
-        files = {split: _plain_or_gzipped(root / member) for split, member in members.items()}
-        stamps = [(str(f), f.stat().st_size, f.stat().st_mtime_ns) for f in files.values()]
+    request = Request(name, domain, shift, seed, num_graphs)
+    found = entry.build(request) if can_build else None
+    (graphs, splits), source = found or _official(entry, request, good_root)
+    published = entry.published.get((domain, shift))
+    if published and num_graphs is None:
+        sizes = tuple(len(splits[split]) for split in ("train", "id_val", "val", "test"))
+        if sizes != published:
+            warnings.warn(
+                f"{name}'s train, ID, val and test splits have {sizes} graphs, and the published "
+                f"ones {published}",
+                stacklevel=2,
+            )
+
+    classes = list(entry.classes)
+    if name == "twitter" and found is None:
+        classes = ["0", "1", "2"]  # the official numbering is not documented
+    prior = class_shares(graphs.y[splits["train"]], len(classes))
+    targets = Targets("classification", ["label"], [classes])
+    schema = Schema(entry.inputs, *_codings(entry, graphs), targets, prior)
+    metric = "roc_auc" if entry.imbalanced else "accuracy"
+    return Dataset(graphs, splits, len(classes), source, schema, metric, entry.imbalanced)
+
+
+def _official(
+    entry: Entry, request: Request, good_root: str | os.PathLike[str] | None
+) -> tuple[Built, str]:
+    members = good.split_paths(entry.good_folder, request.domain, request.shift)
+    key, classes = f"{request.name}-{request.domain}-{request.shift}", len(entry.classes)
+    if good_root is None:
         built = cached(
-            f"{key}-files-{_digest(stamps)}", classes, lambda: good.read_splits(files, classes)
+            f"{key}-hub-{good.REVISION[:12]}",
+            classes,
+            lambda: good.download_splits(entry.good_folder, members, classes),
         )
-        return Dataset(*built, classes, "GOOD's official files")
-    if (dataset := entry.build(Request(name, domain, shift, seed, num_graphs))) is not None:
-        return dataset
+        return built, "GOOD's official archive, downloaded"
+    root = Path(good_root).expanduser().resolve()
+    files = {split: required(root / member) for split, member in members.items()}
+    stamps = [(str(f), f.stat().st_size, f.stat().st_mtime_ns) for f in files.values()]
     built = cached(
-        f"{key}-hub-{good.REVISION[:12]}",
-        classes,
-        lambda: good.download_splits(entry.good_folder, members, classes),
+        f"{key}-files-{_digest(stamps)}", classes, lambda: good.read_splits(files, classes)
     )
-    return Dataset(*built, classes, "GOOD's official archive, downloaded")
+    return built, "GOOD's official files"
 
 
-def _require_covariate(request: Request) -> None:
-    if request.shift != "covariate":
-        raise ValueError(
-            f"moefast builds only the covariate shift of {request.name}; for {request.shift}, "
-            "pass GOOD's official files with --good-root DIR"
-        )
-
-
-def _plain_or_gzipped(path: Path) -> Path:
-    for candidate in (path, path.with_name(path.name + ".gz")):
-        if candidate.is_file():
-            return candidate
-    raise FileNotFoundError(f"{path} is missing")
+def _codings(entry: Entry, graphs: Graphs) -> tuple[Coding, Coding]:
+    if entry.inputs != "molecules":
+        featureless = graphs.x.size(1) == 1 and bool((graphs.x == 1).all())
+        return Coding(0 if featureless else graphs.x.size(1)), Coding()
+    for name, sizes in (("x", ATOM_CATEGORIES), ("edge_attr", BOND_CATEGORIES)):
+        check_shape(f"the molecules' {name}", values := getattr(graphs, name), ("rows", len(sizes)))
+        for column, size in enumerate(sizes):
+            check_range(f"column {column} of the molecules' {name}", values[:, column], size)
+    return Coding.of_sizes(ATOM_CATEGORIES), Coding.of_sizes(BOND_CATEGORIES)
 
 
 def _digest(content: object) -> str:

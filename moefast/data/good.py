@@ -1,20 +1,21 @@
 """GOOD's official processed files, from a folder or from its archives on the Hugging Face hub."""
 
-import gzip
 import os
 import shutil
 import tempfile
 import zipfile
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from moefast.data.cache import Built
 from moefast.data.graphs import Graphs, concatenate, offsets
+from moefast.data.pyg import Collection, read_collection
 from moefast.data.splits import SPLITS
-from moefast.data.torch_file import Inert, read_torch_file
 
 REPOSITORY = "citrinegui/GOOD"
 REVISION = "29cf40c24604cefaf95f9bd8eb055608ad09da86"  # the one that GOOD itself pins
@@ -29,41 +30,31 @@ def split_paths(folder: str, domain: str, shift: str) -> dict[str, str]:
 def read_split(path: Path, num_classes: int) -> Graphs:
     """Read one graph-level file, plain or gzipped."""
     try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-            graphs = _graphs(read_torch_file(file))  # type: ignore[arg-type]
+        graphs = _labelled(read_collection(path))
         graphs.validate(num_classes)
     except (ValueError, TypeError) as error:
         raise ValueError(f"cannot read {path}: {error}") from error
     return graphs
 
 
-def _graphs(saved: object) -> Graphs:
-    match saved:
-        case (Inert(state={"_store": Inert(state={"_mapping": dict(data)})}), slices, *_):
-            pass
-        case _:
-            raise ValueError("it does not hold PyG's pair (data, slices)")
-    for name in ("x", "edge_index", "y"):
-        if not isinstance(data.get(name), torch.Tensor):
-            raise ValueError(f"it has no tensor {name}")
-    x, edge_index, y = data["x"], data["edge_index"], data["y"].flatten()
-    if slices is None:  # PyG writes none for a single graph
-        slices = {"x": offsets([len(x)]), "edge_index": offsets([edge_index.size(-1)])}
-    if not isinstance(slices, dict) or not slices.keys() >= {"x", "edge_index"}:
-        raise ValueError("it has no slices for x and edge_index")
+def _labelled(collection: Collection) -> Graphs:
+    graphs, data = collection.graphs(), collection.data
+
+    def joined(name: str) -> Tensor | None:
+        values = data.get(name)
+        if isinstance(values, list):
+            return torch.cat([torch.as_tensor(value).flatten() for value in values])
+        return None if values is None else values.flatten()
+
+    if (y := joined("y")) is None or not graphs.x.size(1):
+        raise ValueError("it has no tensors x and y")
     if (y != y.long()).any():
         raise ValueError("its labels are not whole numbers")
-    env_id = data.get("env_id")
-    return Graphs(
-        x=x.float() if x.is_floating_point() else x,
-        edge_index=edge_index.long(),
-        node_ptr=slices["x"],
-        edge_ptr=slices["edge_index"],
-        y=y.long(),
-        edge_attr=data.get("edge_attr"),
-        edge_gt=data.get("edge_gt"),
-        env_id=torch.full((len(y),), -1) if env_id is None else torch.as_tensor(env_id).long(),
-    )
+    env_id = joined("env_id")
+    env_id = torch.full((len(y),), -1) if env_id is None else env_id.long()
+    texts = data.get("smiles") or data.get("sentence_tokens")
+    texts = texts if isinstance(texts, list) and len(texts) == len(y) else None
+    return replace(graphs, y=y.long(), edge_gt=joined("edge_gt"), env_id=env_id, texts=texts)
 
 
 def read_splits(files: Mapping[str, Path], num_classes: int) -> Built:
@@ -91,8 +82,8 @@ def download_splits(folder: str, members: Mapping[str, str], num_classes: int) -
     except Exception as error:  # the hub's errors share no base class
         raise ConnectionError(
             f"cannot download {folder}.zip from the Hugging Face dataset {REPOSITORY} "
-            f"({type(error).__name__}); unpack it by hand and pass --good-root DIR, or set "
-            "MOEFAST_RAW to a folder of raw files (see docs/data.md)"
+            f"({type(error).__name__}); unpack it by hand and pass --good-root DIR, or for the "
+            "covariate shift set MOEFAST_RAW to a folder of raw files (see docs/data.md)"
         ) from error
 
     with tempfile.TemporaryDirectory(dir=Path(archive_path).parent) as scratch:

@@ -1,13 +1,15 @@
 """Many graphs in a few flat tensors, and batches cut from them without a loop over graphs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moefast._checks import check_finite, check_range, check_shape
+from moefast.data.schema import Schema
+from moefast.ops._plan import MAX_SIZE
 
 
 @dataclass(frozen=True)
@@ -32,26 +34,49 @@ class Graphs:
     edge_index: Tensor  # [2, E], node ids local to each graph
     node_ptr: Tensor  # [G + 1]
     edge_ptr: Tensor  # [G + 1]
-    y: Tensor  # [G]
+    y: Tensor  # [G] classes, or [G, T] floats with NaN where unknown
     edge_attr: Tensor | None = None  # [E, D]
     edge_gt: Tensor | None = None  # [E], true on the edges that cause the label
     env_id: Tensor | None = None  # [G], -1 where unknown
+    texts: list[Any] | None = None  # each graph's SMILES, or its list of words
 
     def __len__(self) -> int:
         return len(self.y)
 
     def tensors(self) -> dict[str, Tensor]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: value for name, value in values.items() if value is not None}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 
     def to(self, device: torch.device) -> "Graphs":
-        return Graphs(**{name: value.to(device) for name, value in self.tensors().items()})
+        moved: dict[str, Any] = {name: value.to(device) for name, value in self.tensors().items()}
+        return replace(self, **moved)
+
+    def edges_of(self, index: Tensor) -> tuple[Tensor, Tensor]:
+        """The edges of the graphs at `index`, and each one's position in `index`."""
+        return _ranges(self.edge_ptr, index, None)[:2]
+
+    def select(self, index: Tensor) -> "Graphs":
+        """The structure, features and labels of the graphs at `index`."""
+        nodes, _, node_ptr = _ranges(self.node_ptr, index, None)
+        edges, _, edge_ptr = _ranges(self.edge_ptr, index, None)
+        edge_attr = None if self.edge_attr is None else self.edge_attr[edges]
+        edge_index = self.edge_index[:, edges]
+        return Graphs(self.x[nodes], edge_index, node_ptr, edge_ptr, self.y[index], edge_attr)
 
     def validate(self, num_classes: int) -> None:
+        self.validate_structure()
+        if not self.y.is_floating_point():
+            check_shape("y", self.y, ("G",))
+            check_range("the label tensor y", self.y, num_classes)
+        check_finite("x", self.x)
+        if self.edge_attr is not None:
+            check_finite("edge_attr", self.edge_attr)
+
+    def validate_structure(self) -> None:
         check_shape("x", self.x, ("V", "F"))
         check_shape("edge_index", self.edge_index, (2, "E"))
-        check_shape("y", self.y, ("G",))
         num_edges = self.edge_index.size(1)
+        check_sizes("the dataset", len(self.x), num_edges)
         for name, ptr, total in (
             ("node", self.node_ptr, len(self.x)),
             ("edge", self.edge_ptr, num_edges),
@@ -63,11 +88,8 @@ class Graphs:
         outside = ((self.edge_index < 0) | (self.edge_index >= self.node_ptr.diff()[graph])).any(0)
         if outside.any():
             raise ValueError(f"graph {int(graph[outside][0])} has an edge to a node that it lacks")
-        check_range("the label tensor y", self.y, num_classes)
-        check_finite("x", self.x)
         if self.edge_attr is not None:
             check_shape("edge_attr", self.edge_attr, (num_edges, "D"))
-            check_finite("edge_attr", self.edge_attr)
         if self.env_id is not None:
             check_shape("env_id", self.env_id, (len(self),))
 
@@ -106,11 +128,20 @@ class Dataset:
     splits: dict[str, Tensor]  # train, val, test and, under a shift, id_val and id_test
     num_classes: int
     source: str  # the route by which the graphs came, in words
+    schema: Schema
+    metric: str
+    imbalanced: bool
 
     @property
     def num_environments(self) -> int:
         env_id = self.graphs.env_id
         return 1 if env_id is None else max(1, int(env_id[self.splits["train"]].max()) + 1)
+
+
+def check_sizes(what: str, nodes: int, edges: int) -> None:
+    if max(nodes, edges) > MAX_SIZE:
+        size = f"{nodes} nodes" if nodes > MAX_SIZE else f"{edges} edges"
+        raise ValueError(f"{what} has {size}, and moefast takes at most {MAX_SIZE}")
 
 
 def offsets(sizes: Sequence[int] | Tensor) -> Tensor:
@@ -127,6 +158,8 @@ def concatenate(parts: Sequence[Graphs]) -> Graphs:
             joined[name] = offsets(torch.cat([value.diff() for value in values]))
         else:
             joined[name] = torch.cat(values, dim=1 if name == "edge_index" else 0)
+    if all(part.texts is not None for part in parts):
+        joined["texts"] = [text for part in parts for text in part.texts or ()]
     return Graphs(**joined)
 
 

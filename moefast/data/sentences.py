@@ -1,9 +1,6 @@
 """Sentence graphs: dependency trees whose nodes carry BERT's vector for their token."""
 
-import gzip
-import io
 import json
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +9,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from moefast._optional import optional_import
 from moefast.data.graphs import Graphs, offsets
+from moefast.data.text_file import read_text
 
 ENCODER = "google-bert/bert-base-uncased"
 SENTENCES_PER_BATCH = 64
@@ -26,14 +25,9 @@ class Tree(NamedTuple):
 
 def read_trees(path: Path, labels: Sequence[int]) -> list[Tree]:
     """Read one JSON object a line; a label's position in `labels` becomes its class."""
-    try:
-        content = path.read_bytes()
-        text = (gzip.decompress(content) if path.suffix == ".gz" else content).decode("utf-8-sig")
-    except (gzip.BadGzipFile, EOFError, zlib.error, UnicodeDecodeError) as error:
-        raise ValueError(f"{path} is truncated, damaged or not UTF-8 ({error})") from error
     trees = []
     # Not splitlines(): JSON strings may hold Unicode's other line separators.
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         if line.strip():
             try:
                 trees.append(_parse_tree(json.loads(line), labels))
@@ -112,16 +106,12 @@ def embed(sentences: Sequence[list[str]]) -> Tensor:
 
 
 def _load_encoder() -> tuple[Any, Any]:
-    try:
-        from transformers import AutoModel, AutoTokenizer, logging
-    except ImportError as error:
-        raise ImportError(
-            "building sentence graphs needs transformers: run pip install '.[text]' in "
-            "moefast's folder"
-        ) from error
+    transformers = optional_import("transformers", "text")
+    logging = transformers.logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # or it reports the pre-training heads that it leaves out
     try:
-        return AutoTokenizer.from_pretrained(ENCODER), AutoModel.from_pretrained(ENCODER).eval()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(ENCODER)
+        return tokenizer, transformers.AutoModel.from_pretrained(ENCODER).eval()
     finally:
         logging.set_verbosity(verbosity)

@@ -16,9 +16,17 @@ def carve(pool: Tensor, held_out: int, rng: np.random.Generator) -> dict[str, Te
 
 
 def covariate_split(
-    domain: Tensor, pool_share: float, val_share: float, id_share: float, rng: np.random.Generator
+    domain: Tensor,
+    pool_share: float,
+    val_share: float,
+    id_size: float,
+    rng: np.random.Generator,
+    fit: bool = False,
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Train on low domain values and test on high ones, never dividing a value.
+
+    `id_size` is a number of items, or a float that is a share of the pool. With `fit`, a cut moves
+    down if the last values are too common to leave one for `val` and one for `test`.
 
     Returns the splits and each item's training environment (-1 outside the pool).
     """
@@ -30,7 +38,11 @@ def covariate_split(
         return next((change for change in changes if change >= position), total)
 
     val_start = next_change(int(pool_share * total))
+    if fit and len(changes) > 1:
+        val_start = min(val_start, changes[-2])
     test_start = next_change(max(int((pool_share + val_share) * total), val_start + 1))
+    if fit and len(changes) > 1:
+        test_start = min(test_start, changes[-1])
     if test_start == total:
         raise ValueError(
             f"{total} graphs with {len(changes) + 1} distinct domain values are too few for "
@@ -43,5 +55,6 @@ def covariate_split(
         env_id[order[start:val_start]] = environment
         start = next_change(max((environment + 1) * (val_start // MAX_ENVIRONMENTS), start + 1))
 
-    splits = carve(order[:val_start], int(id_share * val_start), rng)
+    held_out = id_size if isinstance(id_size, int) else int(id_size * val_start)
+    splits = carve(order[:val_start], held_out, rng)
     return splits | {"val": order[val_start:test_start], "test": order[test_start:]}, env_id

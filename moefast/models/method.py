@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from moefast.data.schema import Schema
 from moefast.nn.norm import statistics_momentum
 
 
@@ -16,6 +17,16 @@ class Method(nn.Module):
     """
 
     Config: ClassVar[type]  # a dataclass of the options; each field becomes a flag
+
+    @classmethod
+    def implied_options(cls, chosen: dict[str, Any], schema: Schema) -> dict[str, Any]:
+        """Defaults that follow from the data, and from the run's other options."""
+        return {}
+
+    @classmethod
+    def evens_classes(cls, config: Any) -> bool:
+        """Whether its loss leaves the classes' prior out of the logits."""
+        return False
 
     def loss(self, out: Any, y: Tensor) -> Any:
         """A named tuple of scalars, of which `.total` is minimised."""

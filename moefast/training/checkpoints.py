@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,12 @@ class Blueprint:
         return METHODS[self.method](**self.arguments)
 
 
+class Checkpoint(NamedTuple):
+    path: Path
+    tensors: dict[str, Tensor]
+    history: list[dict[str, Any]]
+
+
 def save_checkpoint(
     path: Path,
     blueprint: Blueprint,
@@ -42,11 +48,18 @@ def save_checkpoint(
     write_tensors(path, tensors, KIND, VERSION, history=history, **vars(blueprint))
 
 
+def read_checkpoint(path: Path) -> Checkpoint | None:
+    if not path.exists():
+        return None
+    tensors, header = read_tensors(path, KIND, VERSION)
+    return Checkpoint(path, tensors, header["history"])
+
+
 def restore_checkpoint(
-    path: Path, model: Method, optimizer: torch.optim.Optimizer
+    checkpoint: Checkpoint, model: Method, optimizer: torch.optim.Optimizer
 ) -> list[dict[str, Any]]:
     """Load the weights and the optimiser's state, and return the history."""
-    tensors, header = read_tensors(path, KIND, VERSION)
+    path, tensors, history = checkpoint
     _load_weights(path, model, tensors)
     state = {
         index: values
@@ -54,7 +67,12 @@ def restore_checkpoint(
         if (values := _section(tensors, f"optimizer/{name}/"))
     }
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-    return header["history"]
+    return history
+
+
+def read_blueprint(path: Path) -> Blueprint:
+    header = read_tensors(path, KIND, VERSION)[1]
+    return Blueprint(header["method"], header["arguments"])
 
 
 def load_model(checkpoint: str | os.PathLike[str]) -> Method:

@@ -3,11 +3,14 @@
 from tqdm import tqdm
 
 from moefast.training.metrics import History
+from moefast.training.scoring import shown
 
 
 class Progress:
-    def __init__(self, seed: int, history: History, epochs: int, steps: int) -> None:
-        self.seed, self.history, self.epochs = seed, history, epochs
+    def __init__(
+        self, seed: int, history: History, epochs: int, steps: int, metric: str, visible: bool
+    ) -> None:
+        self.seed, self.history, self.epochs, self.metric = seed, history, epochs, metric
         if history:
             print(f"seed {seed}: resuming after epoch {len(history)} of {epochs}", flush=True)
         self.bar = tqdm(
@@ -17,7 +20,7 @@ class Progress:
             unit="step",
             smoothing=0,  # the plain average, so that the time left includes evaluation
             leave=False,
-            disable=None,
+            disable=None if visible else True,
         )
 
     def __enter__(self) -> "Progress":
@@ -32,7 +35,12 @@ class Progress:
     def end_epoch(self) -> None:
         record = self.history[-1]
         seconds = sum(each["seconds"] for each in self.history) / len(self.history)
-        scores = "  ".join(f"{k} {v:.1%}" for k, v in record["scores"].items() if k.endswith("val"))
+        unit = "" if self.metric == "rmse" else "%"
+        scores = "  ".join(
+            f"{k} {shown(self.metric, [v])}{unit}"
+            for k, v in record["scores"].items()
+            if k.endswith("val")
+        )
         line = (
             f"seed {self.seed}  epoch {record['epoch']:>{len(str(self.epochs))}}/{self.epochs}  "
             f"loss {record['loss']['total']:.3f}  {scores}  "

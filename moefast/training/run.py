@@ -1,130 +1,147 @@
-"""A run folder: its config, a subfolder for each seed, and metrics.json."""
+"""Training a run: its config, a subfolder for each seed, and metrics.json."""
 
-import json
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
+from torch import Tensor
 
-import moefast
-from moefast._storage import check_format, write_json
-from moefast.data import load_dataset
+from moefast._storage import write_json
+from moefast.data.cache import write_built
 from moefast.data.graphs import Dataset
 from moefast.data.loader import Loader
-from moefast.data.splits import SPLITS
+from moefast.data.table import listed
+from moefast.ops._backend import backend_for
+from moefast.training import folder as run_folder
 from moefast.training import metrics
 from moefast.training.checkpoints import Blueprint
-from moefast.training.config import RunConfig
+from moefast.training.config import IN_MEMORY, RunConfig
 from moefast.training.loop import Trainer
-
-CONFIG_KIND, METRICS_KIND, VERSION = "run config", "run metrics", 1
-
-
-def read_config(folder: Path) -> dict[str, Any] | None:
-    path = folder / "config.json"
-    if not path.exists():
-        return None
-    try:
-        stored = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is truncated or damaged ({error})") from error
-    check_format(path, stored, CONFIG_KIND, VERSION)
-    return stored
+from moefast.training.scoring import Scorer
+from moefast.training.team import Team
 
 
-def resumed_config(folder: Path, given: dict[str, Any]) -> RunConfig:
-    """The folder's config, with which `given` must agree; it may add seeds."""
-    if (stored := read_config(folder)) is None:
-        return RunConfig.from_options(given)
-    before = RunConfig.from_options(stored["options"]).options()
-    asked = given
-    if "preset" in given:
-        place = {name: before[name] for name in ("dataset", "domain", "method", "good_root")}
-        asked = RunConfig.from_options(place | given).options() | {"seeds": given.get("seeds", [])}
-    for name, value in asked.items():
-        if name != "seeds" and value != before.get(name):
-            raise ValueError(
-                f"cannot resume {folder} with {name} = {value}: it has {before.get(name)}"
-            )
-    return RunConfig.from_options(before | {"seeds": before["seeds"] + asked.get("seeds", [])})
+def prepare(
+    given: dict[str, Any], folder: Path, resume: bool, team: Team, records: Any = None
+) -> tuple[RunConfig, Dataset]:
+    """Check the options ahead of the slow work, then load the data and settle the rest by it."""
+
+    def options() -> dict[str, Any]:
+        if resume:
+            return run_folder.resumed_options(folder, given)
+        run_folder.require_unused(folder)
+        return given
+
+    settled = team.from_leader(options)
+    dataset = run_folder.open_dataset(RunConfig.from_options(settled).data, folder, records)
+    if len(set(team.gather(dataset.source))) > 1:
+        raise ValueError("the processes have different data")
+    return RunConfig.from_options(settled, dataset), dataset
 
 
-def train(config: RunConfig, folder: Path, device: torch.device, resume: bool) -> list[Any]:
+def train(
+    config: RunConfig,
+    dataset: Dataset,
+    folder: Path,
+    device: torch.device,
+    resume: bool,
+    team: Team,
+) -> list[dict[str, Any]]:
     """Train every seed that is not finished, and return the seeds' summaries."""
-    backend = moefast.backend_for(torch.empty(0, device=device))
-    if config.training.precision != "float32" and device.type != "cuda":
-        raise ValueError(f"--precision {config.training.precision} needs --device cuda")
-    if not resume:
-        _require_unused(folder)
-    data = config.data
-    dataset = load_dataset(
-        data.dataset,
-        domain=data.domain,
-        shift=data.shift,
-        good_root=data.good_root,
-        seed=data.data_seed,
-        num_graphs=data.num_graphs,
-    )
-    sizes = {name: len(dataset.splits[name]) for name in SPLITS if name in dataset.splits}
-    print(f"data: {data.dataset} ({data.domain}, {data.shift}), {dataset.source}")
-    print("graphs: " + ", ".join(f"{name} {size}" for name, size in sizes.items()))
-    print(f"back end: {backend} on {device}, {torch.get_num_threads()} threads")
-    print(f"run folder: {folder}", flush=True)
+    training, backend = config.training, backend_for(torch.empty(0, device=device))
+    if training.precision != "float32" and device.type != "cuda":
+        raise ValueError(f"--precision {training.precision} needs --device cuda")
+    if training.batch_size % team.size:
+        raise ValueError(
+            f"--batch-size {training.batch_size} does not divide among {team.size} processes"
+        )
+    scorer = Scorer.of(training.metric, dataset.schema, config.sees_even_classes())
+    splits, blueprint = _scorable_splits(dataset, scorer), _blueprint(config, dataset)
+    with torch.device("meta"):
+        blueprint.build()  # refuses what does not fit the data, before anything is written
+    loader = Loader(dataset.graphs, device)
+    loader.check_batches(splits["train"], training.batch_size // team.size, training.balance)
 
+    _print_plan(config, dataset)
+    processes = f", {team.size} processes" if team.size > 1 else ""
+    print(f"back end: {backend} on {device}, {torch.get_num_threads()} threads{processes}")
+    print(f"run folder: {folder}", flush=True)
+    runs = []
+    with _claimed(folder, config, dataset, resume, team):
+        for seed in config.seeds:
+            place = folder / f"seed-{seed}"
+            history = Trainer(blueprint, loader, splits, training, seed, place, scorer, team).run()
+            runs.append(metrics.summarise(seed, history, scorer.metric))
+            content = {
+                "format": run_folder.METRICS_KIND,
+                "version": run_folder.VERSION,
+                "metric": scorer.metric,
+                "backend": backend.name,
+                "source": dataset.source,
+                "runs": runs,
+            }
+            if team.leads:
+                write_json(folder / "metrics.json", content)
+    return runs
+
+
+@contextmanager
+def _claimed(
+    folder: Path, config: RunConfig, dataset: Dataset, resume: bool, team: Team
+) -> Iterator[None]:
+    if not team.leads:
+        yield
+        return
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(folder / ".lock", timeout=0):
             if not resume:
-                _require_unused(folder)  # again, now that no other process can start here
-            _write_config(folder, config, {"source": dataset.source, "sizes": sizes})
-            return _train_seeds(config, dataset, folder, device, backend.name)
+                run_folder.require_unused(folder)  # again, now that no other process can start here
+            if config.data.data == IN_MEMORY and run_folder.read_config(folder) is None:
+                write_built(folder / run_folder.GRAPHS_FILE, dataset.graphs, dataset.splits)
+            run_folder.write_config(folder, config, dataset)
+            yield
     except Timeout as error:
         raise RuntimeError(f"another process is training in {folder}") from error
 
 
-def _require_unused(folder: Path) -> None:
-    if (folder / "config.json").exists() or any(folder.glob("seed-*")):
-        raise FileExistsError(f"{folder} holds a run: pass --resume, or another --out")
-
-
-def _write_config(folder: Path, config: RunConfig, data: dict[str, Any]) -> None:
-    if (stored := read_config(folder)) is not None and stored["data"] != data:
-        raise ValueError(f"cannot resume {folder}: its data was {stored['data']}, not {data}")
-    content = {
-        "format": CONFIG_KIND,
-        "version": VERSION,
-        "options": config.options(),
-        "data": data,
-        "moefast": moefast.__version__,
-        "torch": torch.__version__,
-    }
-    write_json(folder / "config.json", content)
-
-
-def _train_seeds(
-    config: RunConfig, dataset: Dataset, folder: Path, device: torch.device, backend: str
-) -> list[Any]:
+def _blueprint(config: RunConfig, dataset: Dataset) -> Blueprint:
+    schema = dataset.schema
     shapes = {
-        "in_channels": dataset.graphs.x.size(1),
+        "in_channels": schema.nodes.channels or 1,
+        "edge_channels": schema.edges.channels,
         "num_classes": dataset.num_classes,
         "num_environments": dataset.num_environments,
+        "task": schema.targets.task,
     }
-    blueprint = Blueprint(config.method, shapes | asdict(config.model))
-    loader, runs = Loader(dataset.graphs, device), []
-    for seed in config.seeds:
-        trainer = Trainer(
-            blueprint, loader, dataset.splits, config.training, seed, folder / f"seed-{seed}"
-        )
-        runs.append(metrics.summarise(seed, trainer.run()))
-        content = {
-            "format": METRICS_KIND,
-            "version": VERSION,
-            "metric": metrics.METRIC,
-            "backend": backend,
-            "source": dataset.source,
-            "runs": runs,
-        }
-        write_json(folder / "metrics.json", content)
-    return runs
+    return Blueprint(config.method, shapes | asdict(config.model))
+
+
+def _scorable_splits(dataset: Dataset, scorer: Scorer) -> dict[str, Tensor]:
+    splits = dict(dataset.splits)
+    for name, index in dataset.splits.items():
+        if name != "train" and not scorer.can_score(dataset.graphs.y[index]):
+            cause = f"{scorer.metric} is not defined on {name}, which has one class"
+            if name == "val":
+                raise ValueError(f"{cause}: try --metric accuracy, or another --split")
+            warnings.warn(f"{cause}, so it is not scored", stacklevel=2)
+            del splits[name]
+    return splits
+
+
+def _print_plan(config: RunConfig, dataset: Dataset) -> None:
+    data, targets = config.data, dataset.schema.targets
+    print(f"data: {data.data or f'{data.dataset} ({data.domain}, {data.shift})'}, {dataset.source}")
+    sizes = run_folder.description(dataset)["sizes"]
+    print("graphs: " + ", ".join(f"{name} {size}" for name, size in sizes.items()))
+    classes = f" into {listed(targets.classes[0])}" if targets.task == "classification" else ""
+    balance = ", with balanced sampling" if config.training.balance else ""
+    print(
+        f"task: {targets.task} of {listed(targets.names)}{classes}, "
+        f"scored by {config.training.metric}{balance}"
+    )

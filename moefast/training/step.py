@@ -27,15 +27,19 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
 
 
 def train_step(
-    model: Method, optimizer: torch.optim.Optimizer, batch: GraphBatch, precision: str = "float32"
+    model: Method,
+    optimizer: torch.optim.Optimizer,
+    batch: GraphBatch,
+    precision: str = "float32",
+    network: nn.Module | None = None,
 ) -> dict[str, Tensor]:
-    """Returns the loss's terms, still on the device."""
+    """Returns the loss's terms, still on the device. `network` is a wrapper of the model."""
     optimizer.zero_grad()
     device, half = batch.x.device.type, precision == "bfloat16"
     with _tf32(precision == "tf32"):
         # A cached cast would outlive the capture of a CUDA graph.
         with torch.autocast(device, torch.bfloat16, enabled=half, cache_enabled=False):
-            loss = model.loss(model(batch), batch.y)
+            loss = model.loss((network or model)(batch), batch.y)
         loss.total.backward()
     optimizer.step()
     return {name: value.detach() for name, value in loss._asdict().items()}

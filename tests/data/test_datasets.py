@@ -10,7 +10,7 @@ from moefast.data import cache, load_dataset
     [
         ({"name": "twiter"}, "unknown dataset 'twiter' \\(did you mean 'twitter'"),
         ({"name": "motif", "domain": "length"}, "choose from basis, size"),
-        ({"name": "motif", "shift": "concept"}, "only the covariate shift"),
+        ({"name": "motif", "shift": "FIIF"}, "choose from covariate, concept, no_shift"),
         ({"name": "motif", "num_graphs": 5}, "at least 10"),
         ({"name": "twitter", "num_graphs": 50}, "only to generated"),
     ],

@@ -71,6 +71,8 @@ class CausalMoEConfig:
     entropy_weight: float = option(None, "weight of entropy in the gate term", minimum=0)
     spread_weight: float = option(None, "weight of spread in the gate term", minimum=0)
 
+    logit_adjustment: bool = option(False, "add the batch's log class prior inside the task term")
+
     def __post_init__(self) -> None:
         check_options(self)
         if self.dropout >= 1:

@@ -1,8 +1,8 @@
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from moefast.models import tasks
 from moefast.models.causal_moe.config import CausalMoEConfig
 from moefast.models.causal_moe.output import CausalMoEOutput
 from moefast.models.inputs import read_labels
@@ -23,11 +23,16 @@ class CausalMoELoss(NamedTuple):
     probe: Tensor  # trains only the probes of the gate features `full`
 
 
-def causal_moe_loss(out: CausalMoEOutput, y: Tensor, config: CausalMoEConfig) -> CausalMoELoss:
-    y = read_labels("the label tensor y", y, out.logits, out._inputs.validated)
+def causal_moe_loss(
+    out: CausalMoEOutput, y: Tensor, config: CausalMoEConfig, kind: str
+) -> CausalMoELoss:
+    y = tasks.read_targets(kind, y, out.logits, out._inputs.validated)
     edges = out._inputs.edge_counts()
     routing = widen(out.gate)
-    errors = _cross_entropy(out.expert_logits, y)  # [B, K]
+    logits = out.expert_logits
+    if config.logit_adjustment:
+        logits = logits + _log(tasks.one_hot(y, logits.size(2)).to(routing.dtype).mean(0))
+    errors = tasks.errors(kind, logits, y)  # [B, K]
     task = config.task_weight * (routing * errors).sum(1).mean()
 
     keep_rate, corr = out._inputs.mask_stats(widen(out.edge_mask))
@@ -41,11 +46,6 @@ def causal_moe_loss(out: CausalMoEOutput, y: Tensor, config: CausalMoEConfig) ->
     gate = config.gate_weight * _gate_loss(widen(out._gate_probs), errors.detach(), config)
     probe = _probe_loss(out, y)
     return CausalMoELoss(task + keep + diversity + gate + probe, task, keep, diversity, gate, probe)
-
-
-def _cross_entropy(logits: Tensor, y: Tensor) -> Tensor:  # [K, B, C], [B] -> [B, K]
-    picked = y[:, None] == torch.arange(logits.size(2), device=y.device)
-    return -widen(logits).log_softmax(-1).where(picked, 0).sum(-1).T
 
 
 def _log(p: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ def _gate_loss(p: Tensor, errors: Tensor, config: CausalMoEConfig) -> Tensor:
 def _probe_loss(out: CausalMoEOutput, y: Tensor) -> Tensor:
     loss = widen(out.logits).new_zeros(())
     if out._label_probe is not None:
-        loss = loss + _cross_entropy(out._label_probe, y).mean()
+        loss = loss + tasks.errors("classification", out._label_probe, y).mean()
     if (probe := out._environment_probe) is not None:
         if (env_id := out._inputs.env_id) is None:
             raise ValueError(
@@ -81,5 +81,5 @@ def _probe_loss(out: CausalMoEOutput, y: Tensor) -> Tensor:
             )
         known = env_id.flatten() >= 0
         env_id = read_labels("env_id", env_id.clamp(min=0), probe[0], out._inputs.validated)
-        loss = loss + masked_mean(_cross_entropy(probe, env_id), known).mean()
+        loss = loss + masked_mean(tasks.errors("classification", probe, env_id), known).mean()
     return loss

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moefast._checks import check_at_least, check_choice
+from moefast.data.schema import TASKS, Schema
 from moefast.models.causal_moe import gate_features
 from moefast.models.causal_moe.config import CausalMoEConfig
 from moefast.models.causal_moe.loss import CausalMoELoss, causal_moe_loss
@@ -31,9 +32,11 @@ class CausalMoE(Method):
 
     Args:
         in_channels: the number of float node features, or each categorical column's size.
-        num_classes: at least 2.
+        num_classes: at least 2; for the other tasks, the number of targets.
         edge_channels: the same for `edge_attr`; by default edge features are not read.
         num_environments: with the gate features `full`, the number of values of `env_id`.
+        task: "classification", or with float labels [B, T] and NaN for a blank, "multilabel"
+            or "regression".
         **options: see docs/causal-moe.md.
 
     Example:
@@ -57,6 +60,7 @@ class CausalMoE(Method):
         *,
         edge_channels: int | Sequence[int] | None = None,
         num_environments: int = 1,
+        task: str = "classification",
         **options: Any,
     ) -> None:
         super().__init__()
@@ -67,7 +71,14 @@ class CausalMoE(Method):
         self.config = config = CausalMoEConfig(
             num_experts, hidden_channels, num_layers, dropout, keep_rate, **options
         )
-        check_at_least(2, num_classes=num_classes)
+        check_choice("task", task, TASKS)
+        self.task = task
+        check_at_least(2 if task == "classification" else 1, num_classes=num_classes)
+        if task != "classification" and (config.gate_features == "full" or config.logit_adjustment):
+            raise ValueError(
+                f"{task} has no single class for each graph, which logit_adjustment and the "
+                "gate_features 'full' (of the recipe 'paper') need"
+            )
         check_at_least(1, num_environments=num_environments)
         self.in_channels = _features("in_channels", in_channels)
         self.edge_channels = (
@@ -98,6 +109,22 @@ class CausalMoE(Method):
         # A tensor, so that it is saved with the weights and can change under a CUDA graph.
         self.register_buffer("uniform_routing", torch.tensor(False))
         self._gate_only = False
+
+    @classmethod
+    def implied_options(cls, chosen: dict[str, Any], schema: Schema) -> dict[str, Any]:
+        implied: dict[str, Any] = {}
+        if schema.edges.channels is not None:
+            implied["self_weight"] = 1.0
+        if chosen.get("data") is not None:
+            implied["eval_mask"] = "expected"  # a sample depends on how a graph is numbered
+        if chosen.get("balance"):
+            implied["logit_adjustment"] = True
+            implied["task_weight"] = 10.0 if chosen.get("recipe", "released") == "released" else 1.0
+        return implied
+
+    @classmethod
+    def evens_classes(cls, config: CausalMoEConfig) -> bool:
+        return config.logit_adjustment
 
     @property
     def warm_up(self) -> bool:
@@ -142,7 +169,7 @@ class CausalMoE(Method):
         return replace(draws[0], **means)
 
     def loss(self, out: CausalMoEOutput, y: Tensor) -> CausalMoELoss:
-        return causal_moe_loss(out, y, self.config)
+        return causal_moe_loss(out, y, self.config, self.task)
 
     def total_epochs(self, epochs: int) -> int:
         return epochs + self.config.gate_epochs
@@ -165,7 +192,7 @@ class CausalMoE(Method):
         edge_mask, node_mask, edge_logits = subgraphs
         seeds = self.experts.draw_seeds(inputs.plan.device)
         vectors, logits = self._run_experts(inputs, edge_mask, node_mask, seeds)
-        features = gate_features.output_features(logits.detach())
+        features = gate_features.output_features(logits.detach(), self.task)
 
         label_probe = environment_probe = None
         if self.label_probe is not None:

@@ -1,0 +1,1 @@
+"""What a trained mixture's experts do: figures, pictures and the report."""

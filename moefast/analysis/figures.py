@@ -1,0 +1,72 @@
+"""Matplotlib figures, made without pyplot and so without a display or global state."""
+
+import io
+import warnings
+from typing import Any
+
+from moefast._optional import optional_import
+from moefast.training.metrics import History
+from moefast.training.scoring import TITLES
+
+
+def matplotlib(module: str) -> Any:
+    return optional_import(f"matplotlib.{module}", "plots")
+
+
+def new_figure(width: float, height: float) -> Any:
+    return matplotlib("figure").Figure((width, height), dpi=110, layout="constrained")
+
+
+def png(figure: Any) -> bytes:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a box stands in for it
+        figure.savefig(file := io.BytesIO(), format="png")
+    return file.getvalue()
+
+
+def learning_curves(histories: dict[int, History], metric: str) -> bytes:
+    """A line for each seed."""
+    figure = new_figure(11, 3.6)
+    losses, scores = figure.subplots(1, 2)
+    for axes, key, factor in (
+        (losses, "loss", 1),
+        (scores, "scores", 1 if metric == "rmse" else 100),
+    ):
+        for position, history in enumerate(histories.values()):
+            names = [
+                name for name in history[0][key] if any(record[key][name] for record in history)
+            ]
+            for name in names:
+                values = [factor * record[key][name] for record in history]
+                colour = f"C{list(history[0][key]).index(name)}"
+                label = None if position else name
+                axes.plot(
+                    range(1, len(values) + 1), values, ".-", ms=3, lw=1, color=colour, label=label
+                )
+        axes.set(xlabel="epoch", title="Training loss" if key == "loss" else TITLES[metric])
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.grid(alpha=0.25)
+        if axes.lines:
+            axes.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    return png(figure)
+
+
+def expert_summary(analysis: dict[str, Any]) -> bytes:
+    """The load, the keep probability and the masks' correlations."""
+    figure, experts = new_figure(11, 3.4), range(len(analysis["load"]))
+    *bars, matrix = figure.subplots(1, 3)
+    for axes, key in zip(bars, ("load", "keep_probability"), strict=True):
+        axes.bar(experts, analysis[key])
+        axes.set(title=key.replace("_", " ").capitalize(), xlabel="expert")
+    bars[0].axhline(1 / len(experts), color="grey", ls="--", lw=1)
+    bars[1].set_ylim(0, 1)
+    figure.colorbar(matrix.imshow(analysis["correlation"], vmin=0, vmax=1, cmap="Blues"))
+    matrix.set_title("Mean |correlation| of the masks")
+    for axis in (*(axes.xaxis for axes in (*bars, matrix)), matrix.yaxis):
+        axis.set_ticks(experts[:: 1 + (len(experts) - 1) // 16])
+    if len(experts) <= 10:
+        for i, row in enumerate(analysis["correlation"]):
+            for j, value in enumerate(row):
+                colour = "white" if value > 0.5 else "black"
+                matrix.text(j, i, f"{value:.2f}", ha="center", va="center", size=6.5, color=colour)
+    return png(figure)

@@ -1,0 +1,72 @@
+"""Graphs as a user's file holds them: one for each row, before labels and splits."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from moefast.data.graphs import Graphs
+from moefast.data.schema import Schema
+
+
+@dataclass(frozen=True)
+class Records:
+    graphs: Graphs  # x and edge_attr hold the float features, and may have no columns
+    node_categories: Tensor  # [V, C]
+    edge_categories: Tensor  # [E, D]
+    columns: dict[str, list[str]]  # each row's other values, as text
+    problems: dict[int, str] = field(default_factory=dict)  # the rows that cannot be used
+    molecules: bool = False  # then graphs.texts holds canonical SMILES
+    structure_column: str | None = None
+    label_columns: list[str] = field(default_factory=list)  # where the format itself says so
+    task: str | None = None  # likewise
+    label_problem: str = ""  # why those labels cannot be trained on
+    unit: str = "graph"  # what messages call a row
+    numbers: list[int] | None = None  # and how they count it, if not from 0
+
+    def __len__(self) -> int:
+        return len(self.graphs)
+
+    def place(self, row: int) -> str:
+        return f"{self.unit} {row if self.numbers is None else self.numbers[row]}"
+
+    def encoded(self, schema: Schema) -> tuple[Graphs, dict[int, str]]:
+        """The graphs as a model takes them, and all rows that it cannot take."""
+        if self.molecules != (schema.inputs == "molecules"):
+            wanted = "graphs with features" if self.molecules else "SMILES or an SDF file"
+            raise ValueError(f"the run was trained on {schema.inputs}, and needs {wanted}")
+        graphs, problems = self.graphs, dict(self.problems)
+        x, unknown = schema.nodes.encode("node", graphs.x, self.node_categories)
+        problems |= _flagged(unknown, graphs.node_ptr, "a node's category was not in training")
+        edge_attr = None
+        if schema.edges.channels is not None:
+            assert graphs.edge_attr is not None
+            edge_attr, unknown = schema.edges.encode("edge", graphs.edge_attr, self.edge_categories)
+            problems |= _flagged(unknown, graphs.edge_ptr, "an edge's category was not in training")
+        x = torch.ones(len(graphs.x), 1) if x is None else x
+        return replace(graphs, x=x, edge_attr=edge_attr), problems
+
+
+def graph_records(
+    graphs: Graphs, node_categories: Tensor, edge_categories: Tensor, **fields: object
+) -> Records:
+    """Records of plain graphs, of which those without nodes or finite features are set aside."""
+    assert graphs.edge_attr is not None
+    graphs.validate_structure()
+    x, edge_attr = graphs.x, graphs.edge_attr
+    problems: dict[int, str] = {}
+    for name, values, ptr in (("node", x, graphs.node_ptr), ("edge", edge_attr, graphs.edge_ptr)):
+        problems |= _flagged(~values.isfinite().all(1), ptr, f"a {name} feature is NaN or infinite")
+    if problems:
+        x, edge_attr = x.nan_to_num(0, 0, 0), edge_attr.nan_to_num(0, 0, 0)
+    empty = (graphs.node_ptr.diff() == 0).nonzero().flatten().tolist()
+    problems |= dict.fromkeys(empty, "it has no nodes")
+    if x.size(1) == 1 and not node_categories.size(1) and (x == 1).all():
+        x = x[:, :0]  # the usual stand-in for no features
+    graphs = replace(graphs, x=x, edge_attr=edge_attr)
+    return Records(graphs, node_categories, edge_categories, problems=problems, **fields)  # type: ignore[arg-type]
+
+
+def _flagged(items: Tensor, ptr: Tensor, problem: str) -> dict[int, str]:
+    rows = torch.searchsorted(ptr[1:].contiguous(), items.nonzero().flatten(), right=True)
+    return dict.fromkeys(rows.unique().tolist(), problem)

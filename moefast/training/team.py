@@ -1,0 +1,70 @@
+"""The processes that train one run together. Only the leader reads and writes its folder."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def from_leader(self, make: Callable[[], T]) -> T:
+        found: list[Any] = [make() if self.leads else None]
+        if self.size > 1:
+            distributed.broadcast_object_list(found)
+        return found[0]
+
+    def gather(self, part: T) -> list[T]:
+        parts = [part] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(parts, part)
+        return parts
+
+    def share_of_batches(self, order: Tensor, batch_size: int) -> tuple[Tensor, int]:
+        """This rank's graphs of every batch, and their number.
+
+        A last batch that does not divide is filled from the start, so all ranks take each step.
+        """
+        filled = order[torch.arange(-(-len(order) // self.size) * self.size) % len(order)]
+        return filled[self.rank :: self.size], batch_size // self.size
+
+    def synchronised(self, model: nn.Module) -> nn.Module:
+        """The model, averaging the gradients of the parameters that train at present."""
+        return DistributedDataParallel(model, broadcast_buffers=False) if self.size > 1 else model
+
+    def share_buffers(self, model: nn.Module) -> None:
+        for buffer in model.buffers() if self.size > 1 else ():
+            distributed.broadcast(buffer, 0)
+
+
+@contextmanager
+def launched_team(device: torch.device) -> Iterator[tuple[Team, torch.device]]:
+    """Under torchrun, this process's place and its own GPU; otherwise a team of one."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
+        yield Team(), device
+        return
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    team = Team(distributed.get_rank(), distributed.get_world_size())
+    try:
+        with redirect_stdout(sys.stdout if team.leads else None):
+            yield team, device
+    finally:
+        distributed.destroy_process_group()
