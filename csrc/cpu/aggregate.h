@@ -20,13 +20,23 @@ struct Message {
 
 struct Messages {
   In x, edge_weight, edge_attr, node_weight;
-  Index source, in_ptr, in_edge;
+  Index edge_kind, source, in_ptr, in_edge;
 
   float weight(int64_t k, int64_t e) const { return edge_weight ? edge_weight.row(k)[e] : 1; }
   float scale(int64_t k, int64_t v) const { return node_weight ? node_weight.row(k)[v] : 1; }
   int64_t degree(int64_t v) const { return in_ptr[v + 1] - in_ptr[v]; }
+  // With `edge_kind`, edge_attr is a table of a few rows that the edges share.
+  int64_t attr_row(int64_t e) const { return edge_kind ? edge_kind[e] : e; }
+  void check_kinds() const {
+    for (int64_t e = 0; edge_kind && e < source.shape[0]; ++e) {
+      if (edge_kind[e] < 0 || edge_kind[e] >= edge_attr.shape[1]) {
+        throw std::invalid_argument("an edge's category is out of range");
+      }
+    }
+  }
   Message along(int64_t k, int64_t e) const {
-    return {x.row(k, source[e]), edge_attr ? edge_attr.row(k, e) : nullptr, scale(k, source[e])};
+    return {x.row(k, source[e]), edge_attr ? edge_attr.row(k, attr_row(e)) : nullptr,
+            scale(k, source[e])};
   }
 
   // The largest weighted message into v, or zero if there is none.
@@ -44,10 +54,12 @@ struct Messages {
 constexpr int64_t kNodesPerTask = 64;
 
 inline void aggregate(In x, In edge_weight, In self_weight, In edge_attr, In node_weight,
-                      Index source, Index /*target*/, Index in_ptr, Index in_edge,
+                      Index edge_kind, Index source, Index /*target*/, Index in_ptr, Index in_edge,
                       Index /*out_ptr*/, Index /*out_edge*/, int reduce, Out out) {
   const int64_t experts = out.shape[0], nodes = out.shape[1], width = out.shape[2];
-  const Messages messages{x, edge_weight, edge_attr, node_weight, source, in_ptr, in_edge};
+  const Messages messages{x,         edge_weight, edge_attr, node_weight,
+                          edge_kind, source,      in_ptr,    in_edge};
+  messages.check_kinds();
   const Blocks blocks{experts, nodes, kNodesPerTask};
   const int threads = threads_for(experts * (nodes + source.shape[0]) * (width + kLanes) / 2);
   parallel_for(blocks.count(), threads, [&](int64_t task, int) {
@@ -104,12 +116,14 @@ inline void share_among_ties(const Messages& messages, In grad, int reduce, int 
 
 // Walks each node's outgoing edges. Gradients that are absent are not computed.
 inline void aggregate_backward(In grad, In x, In edge_weight, In self_weight, In edge_attr,
-                               In node_weight, Index source, Index target, Index in_ptr,
-                               Index in_edge, Index out_ptr, Index out_edge, int reduce,
-                               int /*wanted*/, Out grad_x, Out grad_edge_weight,
+                               In node_weight, Index edge_kind, Index source, Index target,
+                               Index in_ptr, Index in_edge, Index out_ptr, Index out_edge,
+                               int reduce, int /*wanted*/, Out grad_x, Out grad_edge_weight,
                                Out grad_self_weight, Out grad_edge_attr) {
   const int64_t experts = grad.shape[0], nodes = grad.shape[1], width = grad.shape[2];
-  const Messages messages{x, edge_weight, edge_attr, node_weight, source, in_ptr, in_edge};
+  const Messages messages{x,         edge_weight, edge_attr, node_weight,
+                          edge_kind, source,      in_ptr,    in_edge};
+  messages.check_kinds();
   const int threads = threads_for(experts * (nodes + source.shape[0]) * (width + kLanes));
 
   const Scratch<float> max_state(2, is_max(reduce) ? experts * nodes * width : 0);
@@ -117,11 +131,15 @@ inline void aggregate_backward(In grad, In x, In edge_weight, In self_weight, In
   const Out shared{max_state[1], {experts, nodes, width}};
   if (is_max(reduce)) share_among_ties(messages, grad, reduce, threads, largest, shared);
 
-  const Blocks blocks{experts, nodes, kNodesPerTask};
-  const Scratch<float> self_sums(blocks.count(), 1);
+  // Each block sums its own copy of a table's gradient, so then there are few.
+  const int64_t table = grad_edge_attr && edge_kind ? edge_attr.shape[1] * width : 0;
+  const int64_t few = ceil_div(4 * threads, experts);
+  const Blocks blocks{experts, nodes, table ? nodes / few + 1 : kNodesPerTask};
+  const Scratch<float> self_sums(blocks.count(), 1), tables(blocks.count(), table);
   const auto run_block = [&](int64_t task) {
     const auto [k, begin, end] = blocks[task];
     double self_sum = 0;
+    fill(tables[task], table, 0);
     for (int64_t v = begin; v < end; ++v) {
       const float scale = messages.scale(k, v);
       float* grad_own = grad_x ? grad_x.row(k, v) : nullptr;
@@ -144,8 +162,10 @@ inline void aggregate_backward(In grad, In x, In edge_weight, In self_weight, In
         }
         const float* g = is_max(reduce) ? shared.row(k, d) : grad.row(k, d);
         const float* best = is_max(reduce) ? largest.row(k, d) : nullptr;
-        float* grad_attr = grad_edge_attr ? grad_edge_attr.row(k, e) : nullptr;
-        const bool first_write = k == 0 || edge_attr.shape[0] > 1;
+        float* grad_attr = table            ? tables[task] + edge_kind[e] * width
+                           : grad_edge_attr ? grad_edge_attr.row(k, e)
+                                            : nullptr;
+        const bool first_write = !table && (k == 0 || edge_attr.shape[0] > 1);
         Vec weight_sum{};
         for_vectors(width, [=, &weight_sum](auto at) {
           const Vec value = message.get(at);
@@ -168,6 +188,11 @@ inline void aggregate_backward(In grad, In x, In edge_weight, In self_weight, In
   const int64_t parts = blocks.per_expert(), tasks = shares ? parts : blocks.count();
   parallel_for(tasks, threads, [&](int64_t task, int) {
     for (; task < blocks.count(); task += tasks) run_block(task);
+  });
+  const int64_t copies = table ? edge_attr.shape[0] : 0;
+  parallel_for(copies, threads, [&](int64_t k, int) {
+    const int64_t count = blocks.count() / copies;
+    sum_partials(tables, k * count, count, 0, table, grad_edge_attr.row(k, 0));
   });
   for (int64_t k = 0; grad_self_weight && k < experts; ++k) {
     sum_partials(self_sums, k * parts, parts, 0, 1, &grad_self_weight[k]);

@@ -103,12 +103,19 @@ void run_graph_kernels(Run& run, Sizes sizes, Argument seed) {
   for (int reduce : {0, 1, 2, 3}) {
     for (int64_t copies : {int64_t{1}, K}) {
       const bool attr = reduce != 0 || copies > 1;
-      const Arguments in{run.input({copies, N, F}), run.input({K, E}), run.input({K}),
-                         attr ? run.input({copies, E, F}) : kAbsent, run.input({K, N})};
+      const bool table = reduce % 2 && E;
+      const int64_t rows = table ? 3 : E;
+      const Argument kinds = run.tensor<int32_t>({E}, [&](int64_t) { return run.below(3); });
+      const Arguments in{run.input({copies, N, F}),
+                         run.input({K, E}),
+                         run.input({K}),
+                         attr ? run.input({copies, rows, F}) : kAbsent,
+                         run.input({K, N}),
+                         table ? kinds : kAbsent};
       run.call("aggregate", {in, adjacency, {number(reduce)}}, {{K, N, F}});
       run.call("aggregate_backward",
                {{run.input({K, N, F})}, in, adjacency, {number(reduce), number(15)}},
-               {{copies, N, F}, {K, E}, {K}, {attr ? copies : 0, E, F}});
+               {{copies, N, F}, {K, E}, {K}, {attr ? copies : 0, rows, F}});
     }
     const Argument x = run.input({K, N, F});
     for (const Arguments& groups : {Arguments{plan[9], kAbsent}, Arguments{ptr, order}}) {

@@ -240,7 +240,8 @@ def _layout(
 
 
 def aggregate(*arguments: Any) -> None:
-    *operands, source, _, in_ptr, in_edge, _, _, reduce, out = arguments
+    """There is never an `edge_kind`: the op writes a table out for the GPU."""
+    *operands, _, source, _, in_ptr, in_edge, _, _, reduce, out = arguments
     grid, layout = _layout(out, operands[0], operands[3], source, reduce)
     tensors = *operands, source, in_ptr, in_edge, out, None, None
     launch(_forward, grid, *tensors, BN=BLOCK_NODES, **layout)
@@ -248,7 +249,7 @@ def aggregate(*arguments: Any) -> None:
 
 def aggregate_backward(grad: Tensor, *arguments: Any) -> None:
     x, edge_weight, _, edge_attr, node_weight = operands = arguments[:5]
-    source, target, in_ptr, in_edge, out_ptr, out_edge, reduce, _ = arguments[5:-4]
+    source, target, in_ptr, in_edge, out_ptr, out_edge, reduce, _ = arguments[6:-4]
     grad_x, grad_weight, grad_self, grad_attr = map(wanted, arguments[-4:], (3, 2, 1, 3))
     grid, layout = _layout(grad, x, edge_attr, source, reduce)
     experts = len(grad)

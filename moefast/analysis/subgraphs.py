@@ -53,7 +53,7 @@ def draw(subject: Subject, keep: np.ndarray, gate: list[float]) -> bytes:
 
 
 def _colours() -> Any:
-    colours = ["#e4e4e4", "#fdd49e", "#fc8d59", "#d7301f"]
+    colours = ["#e8e8e8", "#a6cee3", "#fee391", "#fc8d59", "#c81e1e"]
     return matplotlib("colors").LinearSegmentedColormap.from_list("keep", colours)
 
 

@@ -105,7 +105,8 @@ def own_dataset(
 
     present = [share for share in prior if share]
     imbalanced = bool(present) and max(present) >= IMBALANCE * min(present)
-    metric = "roc_auc" if imbalanced or targets.task == "multilabel" else "accuracy"
+    screen = records.molecules and len(prior) == 2
+    metric = "roc_auc" if imbalanced or screen or targets.task == "multilabel" else "accuracy"
     digest = hashlib.sha256()  # so that a run cannot be resumed on other data
     for tensor in (*graphs.tensors().values(), *splits.values()):
         digest.update(tensor.contiguous().numpy().data)

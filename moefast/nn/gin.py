@@ -51,10 +51,14 @@ class GroupedGINConv(nn.Module):
             x = linear(x, self.mlp.first.weight)
             x = masked_aggregate(x, plan, edge_weight, self_weight, None, node_weight)
             return self.mlp.second(Activation(x, shift=self.mlp.first.bias))
-        if self.edge_encoder is not None and edge_attr is not None:
-            edge_attr = self.edge_encoder(edge_attr[None])
+        encoder, kind = self.edge_encoder, None
+        if isinstance(encoder, GroupedEmbedding) and encoder.tabulates and edge_attr is not None:
+            edge_attr, kind = encoder.table(edge_attr)
+        elif encoder is not None and edge_attr is not None:
+            edge_attr = encoder(edge_attr[None])
         x = activate(x).squeeze(0)  # one expert's input is shared by all
-        return self.mlp(masked_aggregate(x, plan, edge_weight, self_weight, edge_attr, node_weight))
+        weights = edge_weight, self_weight, edge_attr, node_weight
+        return self.mlp(masked_aggregate(x, plan, *weights, edge_kind=kind))
 
 
 class GroupedGIN(nn.Module):

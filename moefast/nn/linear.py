@@ -1,5 +1,6 @@
+import math
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, product
 
 import torch
 from torch import Tensor, nn
@@ -7,6 +8,8 @@ from torch import Tensor, nn
 from moefast.ops._activate import Activation
 from moefast.ops._linear import linear
 from moefast.ops._mlp import mlp
+
+MOST_COMBINATIONS = 128
 
 
 def linear_parameter(fan_in: int, *shape: int) -> nn.Parameter:
@@ -52,6 +55,8 @@ class GroupedEmbedding(nn.Module):
     """
 
     first_category: Tensor
+    combinations: Tensor
+    strides: Tensor
 
     def __init__(self, num_experts: int, categories: Sequence[int], out_channels: int) -> None:
         super().__init__()
@@ -60,6 +65,16 @@ class GroupedEmbedding(nn.Module):
         self.weight = nn.Parameter(uniform * torch.tensor(bounds))  # Xavier, field by field
         first = torch.tensor([0, *accumulate(categories)][:-1])
         self.register_buffer("first_category", first, persistent=False)
+        self.tabulates = math.prod(categories) <= MOST_COMBINATIONS
+        if self.tabulates:
+            strides = [math.prod(categories[i + 1 :]) for i in range(len(categories))]
+            combinations = torch.tensor([list(product(*map(range, categories)))])
+            self.register_buffer("strides", torch.tensor(strides), persistent=False)
+            self.register_buffer("combinations", combinations, persistent=False)
+
+    def table(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """If it `tabulates`: every combination's vector [K, T, out], and that of each row of x."""
+        return self(self.combinations), (x * self.strides).sum(1, dtype=torch.int32)
 
     def forward(self, x: Tensor) -> Tensor:
         multi_hot = self.weight.new_zeros(1, x.size(1), self.weight.size(2))

@@ -1,8 +1,10 @@
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moefast._checks import check_choice, check_shape
+from moefast.ops._backend import GPU_KERNELS
 from moefast.ops._kernel_op import (
     KERNEL_REDUCTIONS,
     REDUCTIONS,
@@ -14,6 +16,7 @@ from moefast.ops._kernel_op import (
     register_gradient,
     widen,
 )
+from moefast.ops._linear import linear
 from moefast.ops._plan import GraphPlan, adjacency, check_plan
 from moefast.reference import aggregate as reference
 
@@ -55,8 +58,12 @@ def masked_aggregate(
     edge_attr: Tensor | None,
     node_weight: Tensor | None,
     reduce: str = "sum",
+    edge_kind: Tensor | None = None,
 ) -> Tensor:
-    """`aggregate` of x scaled by `node_weight` [K, N], which gets no gradient."""
+    """`aggregate` of x scaled by `node_weight` [K, N], which gets no gradient.
+
+    With `edge_kind` [E], edge_attr is a table [K, T, F] from which each edge picks its row.
+    """
     check_plan(plan)
     nodes, edges = plan.num_nodes, plan.num_edges
     check_shape("x", x, (nodes, "F"), ("K", nodes, "F"))
@@ -71,12 +78,18 @@ def masked_aggregate(
             check_shape(name, tensor, (experts, *shape))
             experts = tensor.size(0)
     if edge_attr is not None:
-        check_shape("edge_attr", edge_attr, (edges, width), (experts, edges, width))
+        rows = edges if edge_kind is None else "T"
+        check_shape("edge_attr", edge_attr, (rows, width), (experts, rows, width))
         edge_attr = edge_attr if edge_attr.dim() == 3 else edge_attr[None]
     if experts == 0 or (edge_attr is not None and len(edge_attr) == 0):
         raise ValueError("there must be at least one expert, got K = 0")
     weights = {"edge_weight": edge_weight, "self_weight": self_weight, "node_weight": node_weight}
     kernels = choose_kernels(plan.device, x=x, edge_attr=edge_attr, **weights)
+    if edge_kind is not None and edge_attr is not None:
+        check_shape("edge_kind", edge_kind, (edges,))
+        if kernels in ("", *GPU_KERNELS) or edges == 0:  # a product's gradient needs no atomics
+            picked = edge_kind[:, None] == torch.arange(edge_attr.size(1), device=plan.device)
+            edge_attr, edge_kind = linear(picked[None].to(edge_attr.dtype), edge_attr.mT), None
     inputs = (
         as_stored(x if x.dim() == 3 else x.unsqueeze(0), kernels),
         widen(edge_weight),
@@ -85,7 +98,8 @@ def masked_aggregate(
         widen(node_weight),
     )
     if kernels:
-        out = _aggregate(kernels, *inputs, *adjacency(plan), KERNEL_REDUCTIONS.index(reduce))
+        kinds = None if edge_kind is None else cast(edge_kind, torch.int32)
+        out = _aggregate(kernels, *inputs, kinds, *adjacency(plan), KERNEL_REDUCTIONS.index(reduce))
     else:
         out = reference.aggregate(*inputs, plan._source, plan._target, reduce)
     return cast(out, x.dtype)
@@ -99,6 +113,7 @@ def _aggregate(
     self_weight: Tensor | None,
     edge_attr: Tensor | None,
     node_weight: Tensor | None,
+    edge_kind: Tensor | None,
     source: Tensor,
     target: Tensor,
     in_ptr: Tensor,
@@ -123,6 +138,7 @@ def _aggregate_backward(
     self_weight: Tensor | None,
     edge_attr: Tensor | None,
     node_weight: Tensor | None,
+    edge_kind: Tensor | None,
     source: Tensor,
     target: Tensor,
     in_ptr: Tensor,

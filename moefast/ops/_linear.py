@@ -121,7 +121,10 @@ def _gradients(
     results = _linear_backward(kernels, grad, *inputs[:-1])
     found = dict(zip((1, 4, 5, 11, 12), results, strict=True))
     if needed[1] and not rectify:  # zeros in a caller's tensor still need their gradient
-        grad_x = grad @ weight.to(grad.dtype)
+        if kernels in GPU_KERNELS:
+            grad_x = grad @ weight.to(grad.dtype)
+        else:  # faster than a batched BLAS call
+            grad_x = _linear(kernels, *Activation(grad), False, weight.mT, None)
         found[1] = grad_x if len(x) == len(grad) else grad_x.sum(0, keepdim=True)
     return found
 

@@ -20,7 +20,16 @@ def twin_tensors(model, peer):
             yield mine.weight, lambda t: t[k], plain.weight
             yield mine.bias, lambda t: t[k], plain.bias
 
+    def fields(ours, k, theirs):
+        for first, table in zip(ours.first_category.tolist(), theirs, strict=True):
+            rows = slice(first, first + table.num_embeddings)
+            yield ours.weight, lambda t, rows=rows: t[k].T[rows], table.weight
+
     def gin(ours, k, theirs):
+        if ours.embedding is not None:
+            yield from fields(ours.embedding, k, theirs.atoms)
+            for conv, layer in zip(ours.convs, theirs.layers, strict=True):
+                yield from fields(conv.edge_encoder, k, layer.neighbours.bonds)
         for conv, norm, layer in zip(ours.convs, ours.norms, theirs.layers, strict=True):
             yield from mlp(conv.mlp, k, layer.mlp)
             yield conv.eps, lambda t: t[k], layer.eps
@@ -42,12 +51,13 @@ def twin_tensors(model, peer):
 
 
 @pytest.mark.filterwarnings("ignore:moefast runs on its slow reference")
-@pytest.mark.parametrize(("experts", "in_channels"), [(1, 3), (4, 3), (4, 20)])
+@pytest.mark.parametrize(("experts", "in_channels"), [(1, 3), (4, 3), (4, 20), (4, (5, 3))])
 def test_loss_gradients_and_statistics_match_plain_pyg(experts, in_channels):
-    batch = random_batch(in_channels)
-    batch.x = batch.x.double()
-    model = CausalMoE(in_channels, 3, experts, 12, dropout=0).double()
-    peer = PlainCausalMoE(in_channels, 3, experts, 12, dropout=0).double()
+    bonds = None if isinstance(in_channels, int) else (4, 2)
+    batch = random_batch(in_channels, bonds)
+    batch.x = batch.x if bonds else batch.x.double()
+    model = CausalMoE(in_channels, 3, experts, 12, dropout=0, edge_channels=bonds).double()
+    peer = PlainCausalMoE(in_channels, 3, experts, 12, dropout=0, edge_channels=bonds).double()
     twins = list(twin_tensors(model, peer))
     assert len(twins) == len(list(peer.parameters()))
     with torch.no_grad():

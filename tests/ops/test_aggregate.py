@@ -128,3 +128,25 @@ def test_bad_arguments(arguments, error, message):
     plan = GraphPlan(torch.tensor([[0, 1], [1, 2]]), 3)
     with pytest.raises(error, match=message):
         ops.aggregate(**{"x": torch.ones(3, 2), "plan": plan} | arguments)
+
+
+@pytest.mark.parametrize("kind", ["hub", "no edges", "no nodes"])
+@pytest.mark.parametrize("experts", [1, 3])
+def test_edge_features_from_a_table(device, kind, experts):
+    edge_index, nodes, *_ = graph = odd_graph(kind)
+    kinds = torch.randint(5, edge_index.shape[1:])
+
+    def from_table(plan, x, weight, table):
+        return masked_aggregate(x, plan, weight, None, table, None, "sum", kinds.to(x.device))
+
+    inputs = torch.randn(nodes, 19), torch.randn(experts, len(kinds)), torch.randn(experts, 6, 19)
+    assert_matches_reference(device, from_table, *inputs, graph=graph)
+    x, weight, table = (tensor.to(device) for tensor in inputs)
+    expected = ops.aggregate(x, plan := plan_on(device, graph), weight, edge_attr=table[:, kinds])
+    torch.testing.assert_close(from_table(plan, x, weight, table), expected)
+
+
+def test_a_row_outside_the_table_is_refused():
+    plan, ones = GraphPlan(torch.tensor([[0], [1]]), 2), torch.ones(2, 3)
+    with pytest.raises(ValueError, match="category is out of range"):
+        masked_aggregate(ones, plan, None, None, ones, None, "sum", torch.tensor([2]))
