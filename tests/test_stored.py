@@ -5,7 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from torch_geometric.data import Data
 
+from moefast import load_run
 from moefast.data import load_dataset, motif
 from moefast.train import main
 from moefast.training import load_model, metrics
@@ -25,6 +28,10 @@ def test_a_stored_cache_checkpoint_and_run_open(stored, tmp_path, monkeypatch):
     assert score == run["test"]
     for name, values in run["diagnostics"]["test"].items():
         assert diagnostics[name] == pytest.approx(values, abs=1e-5)
+
+    graph = dataset.graphs.collate(dataset.splits["test"][:1])
+    predictions = load_run(tmp_path / "run").predict(Data(graph.x, graph.edge_index))
+    torch.testing.assert_close(predictions.probabilities.float(), model(graph).logits.softmax(1))
 
     assert main(["--resume", "--out", str(tmp_path / "run"), "--seeds", "1"]) == 0
     assert json.loads((tmp_path / "run/metrics.json").read_text())["runs"][0] == run

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -36,11 +37,7 @@ class Column:
         self.name, self.records = name, records
         cells = ["" if r in records.problems else c for r, c in enumerate(records.columns[name])]
         self.cells = [cell.strip().replace("\N{MINUS SIGN}", "-") for cell in cells]
-        with_comma = [cell for cell in self.cells if _NUMBER.fullmatch(cell.replace(",", "."))]
-        with_comma = [cell for cell in with_comma if "," in cell]
-        self.unclear = (
-            with_comma[0] if with_comma and all(map(_GROUPED.fullmatch, with_comma)) else ""
-        )
+        self.unclear = _unclear_comma(self.cells)
         spellings: dict[str, str] = {}
         self.values = [self._read(cell, spellings) for cell in self.cells]
         self.counts = Counter(value for value in self.values if value is not None)
@@ -54,7 +51,7 @@ class Column:
         number = cell if self.unclear else cell.replace(",", ".")
         if _NUMBER.fullmatch(number) and math.isfinite(float(number)):
             return float(number)
-        return spellings.setdefault(cell.casefold(), cell)
+        return spellings.setdefault(unicodedata.normalize("NFKC", cell).casefold(), cell)
 
     def place_of(self, value: Value) -> str:
         row = self.values.index(value)
@@ -84,6 +81,14 @@ class Column:
                 f"the column {self.name!r} has {self.place_of(self.words[0])}, which is no number: "
                 f"{advice}"
             )
+
+
+def _unclear_comma(cells: list[str]) -> str:
+    """A number whose comma could mark thousands, or that stands beside ones with a point."""
+    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell.replace(",", "."))]
+    with_comma = [cell for cell in numbers if "," in cell]
+    unclear = all(map(_GROUPED.fullmatch, with_comma)) or any("." in cell for cell in numbers)
+    return with_comma[0] if with_comma and unclear else ""
 
 
 def read_targets(
@@ -139,12 +144,15 @@ def _classes(column: Column, task: str) -> list[Value]:
     classes = column.classes()
     if task == "multilabel" and not column.words and set(column.numbers) <= {0, 1}:
         return [0.0, 1.0]
-    if not 2 <= len(classes) <= (most := 2 if task == "multilabel" else MOST_CLASSES):
+    most = 2 if task == "multilabel" else MOST_CLASSES
+    if not 2 <= len(classes) <= most:
         wanted = "2" if most == 2 else f"2 to {most}"
         raise ValueError(
             f"the column {column.name!r} needs {wanted} classes, and has {len(classes)}: "
             f"{listed(map(_class_name, classes), 6)}"
         )
+    if len(classes) > 2 and (lone := [word for word in column.words if column.counts[word] == 1]):
+        warnings.warn(f"{column.place_of(lone[0])} is a class of its own: a typo?", stacklevel=2)
     return classes
 
 

@@ -72,6 +72,8 @@ def _attributes(saved: Any) -> dict[str, Any]:
         state = {**store.state.get("_mapping", {}), "_num_nodes": store.state.get("_num_nodes")}
     if not isinstance(state, dict) or "edge_index" not in state:
         raise ValueError("it holds neither PyG's pair (data, slices) nor a list of its graphs")
+    if isinstance(state.get("ptr"), Tensor) and "batch" in state:
+        raise ValueError("it holds a Batch; save batch.to_data_list() instead")
     if (sizes := state.get("__num_nodes__")) is not None:
         state = state | {"_num_nodes" if isinstance(sizes, list) else "num_nodes": sizes}
     return {name: value for name, value in state.items() if value is not None and name[:2] != "__"}

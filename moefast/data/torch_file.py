@@ -24,6 +24,9 @@ class Inert:
     def __init__(self, *arguments: Any) -> None:
         self.arguments = arguments
 
+    def __call__(self, *arguments: Any) -> "Inert":  # a Batch is pickled through a factory
+        return Inert(*arguments)
+
     def __setstate__(self, state: Any) -> None:
         self.state = state
 

@@ -1,6 +1,7 @@
 """A folder in the format of the TU collection."""
 
 import io
+import re
 import warnings
 from pathlib import Path
 
@@ -49,9 +50,10 @@ def read_tu(edge_file: Path) -> Records:
     nodes, node_ptr = len(node_graph), offsets(node_graph.bincount())
 
     ends = _numbers(edge_file, np.int64) - 1
-    if ends.numel() and ends.size(1) != 2:
-        raise ValueError(f"{edge_file} must have two node numbers on each line")
-    ends = ends.view(-1, 2)
+    if not len(ends) or ends.size(1) != 2:
+        raise ValueError(
+            f"{edge_file} must have two node numbers on each line, and a line at least"
+        )
     wrong = ((ends < 0) | (ends >= nodes)).any(1)
     if wrong.any() or (wrong := node_graph[ends[:, 0]] != node_graph[ends[:, 1]]).any():
         u, v = (ends[wrong][0] + 1).tolist()
@@ -88,11 +90,13 @@ def read_tu(edge_file: Path) -> Records:
 
 
 def _numbers(path: Path, dtype: type) -> Tensor:
-    text = read_text(path).replace(",", " ").replace(";", " ")
+    text = read_text(path).replace('"', "")
+    # Between semicolons or tabs, a comma is a decimal mark.
+    text = text.replace(",", "." if re.search(r";|\d\t+[-\d]", text) else " ").replace(";", " ")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of a file without lines
-            values = np.loadtxt(io.StringIO(text), ndmin=2)
+            values = np.loadtxt(io.StringIO(text), ndmin=2, comments=None)
     except ValueError as error:
         raise ValueError(
             f"{path} must hold only numbers, as many on each line ({error})"

@@ -39,6 +39,8 @@ def prepare(
 
     settled = team.from_leader(options)
     dataset = run_folder.open_dataset(RunConfig.from_options(settled).data, folder, records)
+    if team.leads:
+        run_folder.require_same_data(folder, dataset)
     if len(set(team.gather(dataset.source))) > 1:
         raise ValueError("the processes have different data")
     return RunConfig.from_options(settled, dataset), dataset

@@ -9,6 +9,8 @@ import torch
 from torch_geometric.data import Batch
 
 from moefast.data import good, load_dataset
+from moefast.data.datasets import DATASETS
+from moefast.data.molecules import ATOM_CATEGORIES, BOND_CATEGORIES
 from tests.data.official import write_split, write_twitter
 from tests.helpers import random_graphs
 
@@ -146,3 +148,32 @@ def test_a_damaged_download_says_what_to_do(hub):
     hub[ARCHIVE] = b"<html>not an archive</html>"
     with pytest.raises(ValueError, match="delete it to download it again"):
         load_dataset("twitter")
+
+
+@pytest.mark.parametrize(
+    ("name", "domain", "shift"),
+    [(name, d, s) for name, entry in DATASETS.items() for d in entry.domains for s in entry.shifts],
+)
+def test_every_graph_level_split_opens(tmp_path, name, domain, shift):
+    entry, written = DATASETS[name], {}
+    for split, member in good.split_paths(entry.good_folder, domain, shift).items():
+        features = (ATOM_CATEGORIES, BOND_CATEGORIES) if name == "hiv" else (4,)
+        written[split] = graphs = random_graphs(*features)
+        for graph in graphs if len(entry.classes) == 2 else ():
+            graph.y = (graph.y % 2).float()[None]
+        write_split(tmp_path / member, graphs)
+    dataset = load_dataset(name, domain=domain, shift=shift, good_root=tmp_path)
+    assert len(dataset.splits) == (3 if shift == "no_shift" else 5)
+    got, expected = (
+        dataset.graphs.collate(dataset.splits["test"]),
+        Batch.from_data_list(written["test"]),
+    )
+    torch.testing.assert_close((got.x, got.edge_attr), (expected.x, expected.edge_attr))
+    assert got.y.tolist() == expected.y.flatten().tolist()
+    assert dataset.graphs.texts[0] == ["word"] * 6
+
+
+def test_other_sizes_than_the_published_ones_are_reported(tmp_path):
+    write_twitter(tmp_path)
+    with pytest.warns(UserWarning, match=r"\(7, 7, 7, 7\) graphs, and the published ones \(2590"):
+        load_dataset("twitter", good_root=tmp_path)

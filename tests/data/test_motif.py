@@ -90,3 +90,29 @@ def test_statistics_match_the_official_files(raw, generated, domain, split):
         grid = torch.cat([ours, theirs]).unique()
         gap = (torch.searchsorted(ours, grid) - torch.searchsorted(theirs, grid)).abs().max()
         assert gap / 3000 < 0.05, name  # Kolmogorov-Smirnov at p = 0.001
+
+
+@pytest.mark.parametrize(("width", "nodes"), [(4, 6), (9, 6), (10, 15), (27, 15), (28, 42)])
+def test_cfps_bases(width, nodes):
+    fractal, ring = motif.pseudofractal(width), motif.circular_ladder(width)
+    assert (fractal.num_nodes, len(set(fractal.edges))) == (nodes, 2 * nodes - 3)
+    assert torch.tensor(ring.edges).flatten().bincount().tolist() == [3] * (2 * width)
+
+
+@pytest.mark.parametrize(("shift", "follows"), [("FIIF", "motif"), ("PIIF", "label")])
+def test_in_cfp_the_size_gives_away_the_motif_or_the_label(shift, follows):
+    dataset = load_dataset("cfp-motif", shift=shift)
+    graphs, sizes = dataset.graphs, [len(dataset.splits[name]) for name in ("train", "val", "test")]
+    assert sizes == [1800, 300, 300]
+    found = []
+    for i in (graphs.env_id == 0).nonzero().flatten().tolist():  # a wheel has `width` nodes
+        batch = graphs.collate(torch.tensor([i]))
+        width = len(batch.x) - 5
+        edges = {(u - width, v - width) for u, v in batch.edge_index.T.tolist()}
+        shape = next(c for c, wanted in enumerate(motif.MOTIFS) if edges >= set(wanted))
+        if shape != batch.y:
+            found.append(
+                abs(width - 10 * (1 + (shape if follows == "motif" else int(batch.y)))) <= 5
+            )
+    assert sum(found) > 0.85 * len(found) > 20
+    assert graphs.env_id[dataset.splits["test"]].unique().tolist() == [4]

@@ -130,7 +130,7 @@ def test_bad_arguments(arguments, error, message):
         ops.aggregate(**{"x": torch.ones(3, 2), "plan": plan} | arguments)
 
 
-@pytest.mark.parametrize("kind", ["hub", "no edges", "no nodes"])
+@pytest.mark.parametrize("kind", ["unsorted", "no edges", "no nodes"])
 @pytest.mark.parametrize("experts", [1, 3])
 def test_edge_features_from_a_table(device, kind, experts):
     edge_index, nodes, *_ = graph = odd_graph(kind)

@@ -1,0 +1,73 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
+import optuna
+import pytest
+
+from moefast.training import search
+from moefast.tune import main
+from tests.training.test_train import assert_refused
+
+FLAGS = (
+    "--dataset motif --num-graphs 60 --hidden-channels 4 --num-experts 2 --epochs 2 --gate-epochs 0"
+)
+
+
+def tune(folder, trials, *flags):
+    return main([*FLAGS.split(), "--out", str(folder), "--trials", str(trials), *flags])
+
+
+def trials_in(folder):
+    study = optuna.load_study(study_name="moefast", storage=f"sqlite:///{folder}/study.db")
+    return [(trial.params, trial.value) for trial in study.trials]
+
+
+def test_it_selects_on_val_and_a_killed_study_resumes_to_the_same(tmp_path, monkeypatch, capsys):
+    assert tune(tmp_path / "whole", 3) == 0
+    printed, trials = capsys.readouterr().out, trials_in(tmp_path / "whole")
+    for number, (params, value) in enumerate(trials):
+        place = tmp_path / f"whole/trial-{number}"
+        assert value == json.loads((place / "metrics.json").read_text())["runs"][0]["val"]
+        assert params.items() <= json.loads((place / "config.json").read_text())["options"].items()
+    assert len({params["keep_rate"] for params, _ in trials}) == 3
+    assert printed.endswith(f"trial-{max(range(3), key=lambda n: trials[n][1])}\n")
+
+    def killed_in_the_second(*arguments):
+        runs = train(*arguments)
+        if arguments[2].name == "trial-1":
+            raise KeyboardInterrupt
+        return runs
+
+    train = search.train
+    with monkeypatch.context() as patch:
+        patch.setattr(search, "train", killed_in_the_second)
+        assert tune(tmp_path / "killed", 3) == 130
+    assert main(["--out", str(tmp_path / "killed"), "--trials", "3"]) == 0
+    assert trials_in(tmp_path / "killed") == trials
+
+
+def test_workers_share_a_study_and_never_a_trial(tmp_path, monkeypatch):
+    together, taken = Barrier(2, timeout=60), []
+
+    def train(config, dataset, folder, *_):
+        taken.append(folder.name)
+        together.wait()
+        return [{"val": config.model.keep_rate}]
+
+    monkeypatch.setattr(search, "train", train)
+    given = {"dataset": "motif", "num_graphs": 60, "lr": 0.01}
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda _: search.Search(tmp_path / "s", given).work(4, None), range(2)))
+    assert sorted(taken) == [f"trial-{number}" for number in range(4)]
+    for params, value in trials_in(tmp_path / "s"):
+        assert (params.keys(), value) == (
+            {"keep_rate", "batch_size"},
+            pytest.approx(params["keep_rate"]),
+        )
+
+
+def test_divergence_ends_a_trial_and_other_options_are_refused(tmp_path, capsys):
+    assert tune(tmp_path / "s", 2, "--lr", "1e30") == 0
+    assert capsys.readouterr().out.count(" diverged\n") == 2
+    assert_refused(capsys, tune(tmp_path / "s", 2, "--lr", "1"), "lr = 1.0: it has 1e+30")
