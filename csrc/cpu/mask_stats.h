@@ -136,11 +136,19 @@ inline void mask_stats_backward(In grad_keep_rate, In grad_corr, In mask, In kee
       const int64_t size = edge_ptr[graph + 1] - edge_ptr[graph];
       const float *scale = rstd.row(graph), *g = grad_corr.row(graph, 0), *r = corr.row(graph, 0);
       const float *offset = grad_keep_rate.row(graph), share = 1.0f / std::max<int64_t>(size, 1);
-      for (int i = 0; i < experts; ++i) {
-        for (int j = 0; j <= i; ++j) {
-          weight[i * stride + j] = weight[j * stride + i] =
-              scale[i] * scale[j] * correlation_weight(g, r, experts, i, j);
-        }
+      transpose(g, experts, experts, experts, weight, stride);
+      for (int i = 0; i < experts; ++i) {  // correlation_weight, a row at a time
+        float* row = weight + i * stride;
+        Vec own{};
+        for_vectors(experts, [&](auto at) {
+          const uint32_t diagonal =
+              i - at.column < kLanes && i >= at.column ? 1u << (i - at.column) : 0;
+          const Vec both =
+              where(~lanes_of(diagonal), load(row + at.column) + at.get(g + i * experts));
+          own = mul_add(at.valid_or(both, 0), at.get(r + i * experts), own);
+          store(row + at.column, both * at.get(scale) * scale[i]);
+        });
+        row[i] = -sum(own) * scale[i] * scale[i];
       }
       const auto write = [=](const float* rows, const int32_t* edges, int64_t count) {
         for_vectors(experts, [=](auto at) {

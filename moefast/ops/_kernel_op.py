@@ -16,7 +16,7 @@ _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _PLAIN_TENSORS = frozenset([Tensor, torch.nn.Parameter])
 _CONSTANTS = frozenset([str, int, float, bool, type(None)])
 _PLAIN_INPUTS = _PLAIN_TENSORS | _CONSTANTS
-_SMALLEST_POOLED = 1 << 15  # elements
+_SMALLEST_POOLED = 1 << 17  # elements; malloc reuses smaller blocks itself
 
 _library = torch.library.Library("moefast", "DEF")
 
