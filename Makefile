@@ -7,8 +7,8 @@ BIN := $(VENV)/bin
 train: build  ## train a small model on generated Motif graphs
 	$(BIN)/python -m moefast.train --dataset motif --preset small
 
-test: build
-	$(BIN)/python -m pytest
+test: build  ## idle threads sleep, since the two workers share the cores
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: build
 	$(BIN)/ruff check .
