@@ -15,7 +15,7 @@ from moefast import use_backend
 from moefast.nn import functional
 from moefast.nn.pyg import layers, stock
 from moefast.ops._backend import instruction_sets
-from moefast.swap import modules
+from moefast.swap import chains, convs
 
 settings.register_profile(
     "quick",
@@ -41,9 +41,9 @@ def isolated(monkeypatch, tmp_path):
 @pytest.fixture
 def fuse_everything(monkeypatch):
     """No input is too small for the fused code, and every fallback warns again."""
-    for module in (functional, layers, modules):
+    for module in (functional, layers, chains, convs):
         for name in vars(module):
-            if name.startswith(("FEWEST_", "NARROWEST_")) and name != "FEWEST_BISECTIONS":
+            if name.startswith(("FEWEST_", "NARROWEST_")):
                 monkeypatch.setattr(module, name, 0)
     monkeypatch.setattr(stock, "_warned", set())
 

@@ -140,7 +140,7 @@ def smiles_records(smiles: Sequence[str], problems: dict[int, str], **fields: An
             if row not in problems:
                 texts[row] = canonical(parse(smiles[row]))
                 return parse(texts[row])
-        except ValueError as error:
+        except (ValueError, RuntimeError) as error:  # the second is RDKit giving up
             problems[row] = str(error)
         return None
 
@@ -182,12 +182,12 @@ def read_sdf(path: Path) -> Records:
             if molecule is None or not molecule.GetNumAtoms():
                 raise ValueError("its structure is invalid or empty")
             smiles[row] = canonical(molecule)
-        except ValueError as error:
+        except (ValueError, RuntimeError) as error:  # the second is RDKit giving up
             problems[row] = str(error)
     names = dict.fromkeys(name for row in rows for name in row)
     columns = {name: [row.get(name, "") for row in rows] for name in names}
     numbers = list(range(1, len(rows) + 1))
-    columns = columns | {"canonical_smiles": smiles}
+    columns.setdefault("canonical_smiles", smiles)
     return smiles_records(smiles, problems, columns=columns, unit="record", numbers=numbers)
 
 

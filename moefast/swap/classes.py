@@ -18,25 +18,25 @@ from torch_geometric.nn.models.basic_gnn import BasicGNN
 
 from moefast.nn.pyg.chain import inner_steps, is_relu
 from moefast.nn.pyg.stock import REDUCTIONS, class_obstacle, stock_type
-from moefast.swap import modules
+from moefast.swap import chains, convs, reductions
 
 _SWAPS: dict[type, type] = {
-    GINConv: modules.SwappedGINConv,
-    GINEConv: modules.SwappedGINEConv,
-    GCNConv: modules.SwappedGCNConv,
-    GraphConv: modules.SwappedGraphConv,
-    SAGEConv: modules.SwappedSAGEConv,
-    BasicGNN: modules.SwappedModel,
-    MLP: modules.SwappedMLP,
-    nn.Sequential: modules.SwappedSequential,
-    nn.Dropout: modules.SwappedDropout,
-    **dict.fromkeys(REDUCTIONS, modules.SwappedAggregation),
+    GINConv: convs.SwappedGINConv,
+    GINEConv: convs.SwappedGINEConv,
+    GCNConv: convs.SwappedGCNConv,
+    GraphConv: convs.SwappedGraphConv,
+    SAGEConv: convs.SwappedSAGEConv,
+    BasicGNN: convs.SwappedModel,
+    MLP: chains.SwappedMLP,
+    nn.Sequential: chains.SwappedSequential,
+    nn.Dropout: chains.SwappedDropout,
+    **dict.fromkeys(REDUCTIONS, reductions.SwappedAggregation),
 }
 _ENTMAX_SWAPS = {
-    "EntmaxBisect": modules.SwappedEntmax,
-    "Entmax15": modules.SwappedEntmax15,
-    "Sparsemax": modules.SwappedSparsemax,
-    "SparsemaxBisect": modules.SwappedSparsemax,
+    "EntmaxBisect": reductions.SwappedEntmax,
+    "Entmax15": reductions.SwappedEntmax15,
+    "Sparsemax": reductions.SwappedSparsemax,
+    "SparsemaxBisect": reductions.SwappedSparsemax,
 }
 
 

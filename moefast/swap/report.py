@@ -6,8 +6,9 @@ from typing import NamedTuple
 from torch import nn
 
 from moefast.nn.experts import Experts
+from moefast.swap.base import Swapped, last_calls
 from moefast.swap.classes import why_left
-from moefast.swap.modules import Swapped, SwappedConv, last_calls
+from moefast.swap.convs import SwappedConv
 
 
 class Row(NamedTuple):

@@ -124,7 +124,8 @@ class Search:
         for name, value in given.items():
             if value != options.get(name):
                 raise ValueError(
-                    f"cannot join {self.folder} with {name} = {value}: it has {options.get(name)}"
+                    f"cannot join {self.folder} with {name} = {value}: it has {options.get(name)}; "
+                    "pass another --out for a new study"
                 )
         return options
 

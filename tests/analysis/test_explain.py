@@ -2,7 +2,6 @@ import csv
 import json
 import re
 
-import matplotlib.image
 import numpy as np
 import pytest
 import torch
@@ -11,6 +10,8 @@ from moefast import explain, load_run, train
 from moefast.analysis import experts, subgraphs
 from tests.molecules import ROWS, TINY, write_table
 from tests.training.test_train import assert_refused
+
+images = pytest.importorskip("matplotlib.image", reason="needs the extra `plots`")
 
 
 def edges_in(folder):
@@ -86,7 +87,7 @@ def test_a_picture_shows_what_is_kept(tmp_path, text):
 
     def red_pixels(keep):
         (path := tmp_path / "a.png").write_bytes(subgraphs.draw(subject, np.array([keep]), [1.0]))
-        image = matplotlib.image.imread(path)
+        image = images.imread(path)
         return ((image[..., 0] > 0.7) & (image[..., 1] < 0.2)).sum()
 
     assert red_pixels([0, 0]) + 100 < red_pixels([1, 0]) < red_pixels([1, 1]) - 100

@@ -1,11 +1,14 @@
 import pytest
 import torch
-from rdkit import Chem
-from rdkit.Chem.Scaffolds.MurckoScaffold import MurckoScaffoldSmiles
 
 from moefast.data import load_dataset, molecules
 from moefast.data.own import own_dataset, read_records
 from tests.molecules import ROWS, write_table
+
+Chem = pytest.importorskip("rdkit.Chem", reason="needs the extra `chem`")
+MurckoScaffoldSmiles = pytest.importorskip(
+    "rdkit.Chem.Scaffolds.MurckoScaffold"
+).MurckoScaffoldSmiles
 
 
 def test_goods_coding():

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_geometric.explain.algorithm.utils import set_masks
-from torch_geometric.nn import GIN, GCNConv, GraphSAGE, MaxAggregation, SAGEConv, to_hetero
+from torch_geometric.nn import GIN, GCNConv, GINConv, GraphSAGE, MaxAggregation, SAGEConv, to_hetero
 
 from moefast import accelerate, acceleration_report, use_backend
 from moefast.swap import plans
@@ -87,8 +87,8 @@ def test_a_saved_model_opens_in_a_new_process(pair, tmp_path):
     torch.save((fast, inputs, plain(**inputs)), tmp_path / "model.pt")
     program = (
         "import torch; model, inputs, expected = torch.load('model.pt', weights_only=False)\n"
-        "from moefast.swap import modules, acceleration_report\n"
-        "modules.FEWEST_MESSAGE_VALUES = modules.NARROWEST_MESSAGE = 0\n"
+        "from moefast.swap import convs, acceleration_report\n"
+        "convs.FEWEST_MESSAGE_VALUES = convs.NARROWEST_MESSAGE = 0\n"
         "torch.testing.assert_close(model(**inputs), expected)\n"
         "print(acceleration_report(model)[1].backend)"
     )
@@ -171,6 +171,26 @@ def test_a_gradient_penalty_is_refused_and_works_on_the_reference(pair):
         penalty_gradient(fast)
     with use_backend("reference"):
         torch.testing.assert_close(penalty_gradient(fast), penalty_gradient(plain))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: GINConv(nn.Linear(5, 5)),
+        lambda: GIN(5, 5, 2),
+        lambda: SAGEConv(5, 5, root_weight=False),
+        lambda: nn.Sequential(nn.ReLU(), nn.Linear(5, 5)),
+    ],
+)
+def test_a_residual_added_in_place(fuse_everything, build):
+    plain, (x, edge_index) = build(), inputs_for(None).values()
+
+    def gradient(model):
+        h = 2 * x.requires_grad_()
+        h += model(h) if isinstance(model, nn.Sequential) else model(h, edge_index)
+        return torch.autograd.grad(h.sum(), x)
+
+    torch.testing.assert_close(gradient(accelerate(copy.deepcopy(plain))), gradient(plain))
 
 
 def test_activation_checkpointing_draws_the_same_dropout(fuse_everything):

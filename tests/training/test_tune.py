@@ -2,12 +2,13 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
-import optuna
 import pytest
 
 from moefast.training import search
 from moefast.tune import main
 from tests.training.test_train import assert_refused
+
+optuna = pytest.importorskip("optuna", reason="needs the extra `tune`")
 
 FLAGS = (
     "--dataset motif --num-graphs 60 --hidden-channels 4 --num-experts 2 --epochs 2 --gate-epochs 0"

@@ -1,22 +1,19 @@
-"""The classes that `accelerate` puts ahead of a module's own. They add methods, and no state."""
+"""Swapped convolutions, and the stock models made of them."""
 
-from typing import Any, ClassVar
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch_geometric import EdgeIndex
-from torch_geometric.nn import MLP, Aggregation, GCNConv, GINConv, GINEConv, GraphConv, SAGEConv
+from torch_geometric.nn import GCNConv, GINConv, GINEConv, GraphConv, SAGEConv
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.nn.models.basic_gnn import BasicGNN
 from torch_geometric.utils import scatter
 
 from moefast._checks import INDEX_TYPES
-from moefast.nn import functional
-from moefast.nn.pyg import convs, layers
-from moefast.nn.pyg.chain import Dropout, inner_steps, run_steps
+from moefast.nn.pyg import convs
 from moefast.nn.pyg.convs import Edges
-from moefast.nn.pyg.layers import Rows, Single, shape_of
+from moefast.nn.pyg.layers import Rows, shape_of
 from moefast.nn.pyg.model import run_model
 from moefast.nn.pyg.stock import (
     REDUCTIONS,
@@ -25,45 +22,14 @@ from moefast.nn.pyg.stock import (
     message_obstacle,
     stock_type,
     tensor_obstacle,
-    warn_unfused,
 )
-from moefast.ops import entmax
 from moefast.ops._activate import Activation
-from moefast.ops._backend import Backend, backend_for
+from moefast.swap.base import SINGLE, TOO_SMALL, Swapped
 from moefast.swap.plans import plan_for
 
-TOO_SMALL = "the input is too small to gain"
 # Below these sizes the original is faster, since it costs less to call.
 FEWEST_MESSAGE_VALUES = 1 << 19
 NARROWEST_MESSAGE = 8
-FEWEST_CHAIN_VALUES = 1 << 17
-FEWEST_BISECTIONS = 24  # fewer leave the package's answer short of float32's precision
-
-# Each module's last call: its back end, or why it ran as before.
-last_calls: WeakKeyDictionary[nn.Module, Backend | str] = WeakKeyDictionary()
-_SINGLE = Single()
-
-
-class Swapped(nn.Module):
-    _stock_type: ClassVar[type]
-
-    def _own_obstacle(self) -> str:
-        """Why this module, as it is set up, runs as before on any input."""
-        return ""
-
-    def _fuses(self, x: Any, obstacle: str) -> bool:
-        """Note how this call runs, for the report."""
-        if torch.compiler.is_compiling():
-            return not obstacle
-        if obstacle and obstacle != TOO_SMALL:
-            warn_unfused(type(self).__name__, obstacle)
-        last_calls[self] = obstacle or backend_for(x.x if isinstance(x, Activation) else x)
-        return not obstacle
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        from moefast.swap import blank_module
-
-        return blank_module, (self._stock_type,), self.__getstate__()
 
 
 class SwappedConv(Swapped):
@@ -115,7 +81,12 @@ class SwappedConv(Swapped):
 
     def _run(self, x: Tensor, edge_index: Tensor, *edge_values: Tensor | None) -> Tensor:
         edges = Edges(plan_for(_plain(edge_index), x.size(0)), *edge_values)
-        return _SINGLE.written(self._convolve(x, edges))
+        return SINGLE.written(self._convolve(self._own(x), edges))
+
+    def _own(self: Any, x: Tensor) -> Tensor:
+        """A copy where PyG keeps none of x for the backward pass, and so allows `x += conv(x)`."""
+        spared = isinstance(self, (GINConv, GINEConv)) or not getattr(self, "root_weight", True)
+        return x.clone() if spared and torch.is_grad_enabled() else x
 
 
 class SwappedGINConv(SwappedConv, GINConv):
@@ -125,7 +96,7 @@ class SwappedGINConv(SwappedConv, GINConv):
         return super().forward(x, edge_index, size)
 
     def _convolve(self, x: Rows, edges: Edges) -> Rows:
-        return convs.gin(_SINGLE, self, x, edges)
+        return convs.gin(SINGLE, self, x, edges)
 
 
 class SwappedGINEConv(SwappedConv, GINEConv):
@@ -147,7 +118,7 @@ class SwappedGINEConv(SwappedConv, GINEConv):
         )
 
     def _convolve(self, x: Rows, edges: Edges) -> Rows:
-        return convs.gine(_SINGLE, self, x, edges)
+        return convs.gine(SINGLE, self, x, edges)
 
 
 class SwappedGCNConv(SwappedConv, GCNConv):
@@ -165,10 +136,10 @@ class SwappedGCNConv(SwappedConv, GCNConv):
             graph = convs.edge_index_of(edges.plan), edges.weight, nodes
             self._cached_edge_index = gcn_norm(*graph, *options)
         if not self.normalize or self._cached_edge_index is None:
-            return convs.gcn(_SINGLE, self, x, edges)
+            return convs.gcn(SINGLE, self, x, edges)
         edge_index, weight = self._cached_edge_index
         edges = Edges(plan_for(_plain(edge_index), nodes), weight)
-        return convs.gcn(_SINGLE, self, x, edges, normalised=True)
+        return convs.gcn(SINGLE, self, x, edges, normalised=True)
 
 
 class SwappedGraphConv(SwappedConv, GraphConv):
@@ -178,7 +149,7 @@ class SwappedGraphConv(SwappedConv, GraphConv):
         return super().forward(x, edge_index, edge_weight, size)
 
     def _convolve(self, x: Rows, edges: Edges) -> Rows:
-        return convs.graph_conv(_SINGLE, self, x, edges)
+        return convs.graph_conv(SINGLE, self, x, edges)
 
 
 class SwappedSAGEConv(SwappedConv, SAGEConv):
@@ -188,7 +159,7 @@ class SwappedSAGEConv(SwappedConv, SAGEConv):
         return super().forward(x, edge_index, size)
 
     def _convolve(self, x: Rows, edges: Edges) -> Rows:
-        return convs.sage(_SINGLE, self, x, edges)
+        return convs.sage(SINGLE, self, x, edges)
 
 
 class SwappedModel(Swapped, BasicGNN):
@@ -228,127 +199,11 @@ class SwappedModel(Swapped, BasicGNN):
                 if not shared:
                     plan = plan_for(_plain(edge_index), x.size(0))
                     shared.append(Edges(plan, values.get("edge_weight"), values.get("edge_attr")))
-                return conv._convolve(h, shared[0])
+                return conv._convolve(conv._own(x) if h is x else h, shared[0])
             shared.clear()  # other code may change the edges
-            return conv(_SINGLE.written(h), edge_index, **values)
+            return conv(SINGLE.written(h), edge_index, **values)
 
-        return run_model(_SINGLE, self, x, convolve, batch, batch_size)
-
-
-class SwappedChain(Swapped):
-    def _width(self) -> int:
-        """That of the first layer, as a guess that is quick to make."""
-        raise NotImplementedError
-
-    def _steps(self, x: Any) -> list[Any] | None:
-        """The layers, if this call is fused."""
-        if (
-            type(x) is Tensor
-            and x.dim() == 2
-            and not torch.compiler.is_compiling()
-            and x.size(0) * max(x.size(1), self._width()) < FEWEST_CHAIN_VALUES
-        ):
-            self._fuses(x, TOO_SMALL)
-            return None
-        if not (obstacle := input_obstacle(x) or self._own_obstacle()):
-            steps = inner_steps(self)
-            if steps and getattr(steps[0], "inplace", False):
-                obstacle = "it changes its input in place"
-        return steps if self._fuses(x, obstacle) else None
-
-
-class SwappedSequential(SwappedChain, nn.Sequential):
-    def _width(self) -> int:
-        return vars(next(iter(self._modules.values()), self)).get("out_features", 0)
-
-    def forward(self, input: Any) -> Any:
-        if (steps := self._steps(input)) is None:
-            return super().forward(input)
-        return _SINGLE.written(run_steps(_SINGLE, steps, input))
-
-
-class SwappedMLP(SwappedChain, MLP):
-    channel_list: list[int]
-
-    def _width(self) -> int:
-        return self.channel_list[1]
-
-    def _own_obstacle(self) -> str:
-        return "its norm needs the batch" if self.supports_norm_batch else ""
-
-    def forward(
-        self, x: Any, batch: Any = None, batch_size: Any = None, return_emb: Any = None
-    ) -> Any:
-        if return_emb is not None:
-            self._fuses(x, "it is asked for its embeddings")
-        elif (steps := self._steps(x)) is not None:
-            return _SINGLE.written(run_steps(_SINGLE, steps, x))
-        return super().forward(x, batch, batch_size, return_emb)
-
-
-class SwappedDropout(Swapped, nn.Dropout):
-    def _own_obstacle(self) -> str:
-        return "it changes its input in place" if self.inplace else ""
-
-    def forward(self, input: Any) -> Any:
-        if self.training and self.p:
-            small = (
-                type(input) is Tensor
-                and not torch.compiler.is_compiling()
-                and input.numel() < layers.FEWEST_DROPPED
-            )
-            if self._fuses(
-                input, TOO_SMALL if small else input_obstacle(input) or self._own_obstacle()
-            ):
-                return run_steps(_SINGLE, [Dropout(self.p)], input)
-        return super().forward(input)
-
-
-class SwappedAggregation(Swapped, Aggregation):
-    @property
-    def _reduce(self) -> str:
-        return next(name for base, name in REDUCTIONS.items() if issubclass(self._stock_type, base))
-
-    def forward(
-        self, x: Any, index: Any = None, ptr: Any = None, dim_size: Any = None, dim: int = -2
-    ) -> Tensor:
-        reduce = self._reduce
-        if functional.too_small_to_scatter(x, dim, reduce):
-            obstacle = TOO_SMALL
-        elif index is None or (ptr is not None and self._deterministic):
-            obstacle = "it reduces by ptr"
-        else:
-            obstacle = functional.scatter_obstacle(x, index, dim)
-        if not self._fuses(x, obstacle):
-            return self._stock_type.forward(self, x, index, ptr, dim_size, dim)  # type: ignore[attr-defined]
-        return functional.scatter(x, index, dim_size, reduce, dim)
-
-
-class SwappedEntmax(Swapped):
-    """For the entmax package's modules, of which only `EntmaxBisect` has its own alpha."""
-
-    alpha: Any
-    dim: int
-
-    def _own_obstacle(self) -> str:
-        if not isinstance(self.alpha, (int, float)) or self.alpha < 1:
-            return "alpha is a tensor, or below 1"
-        if (getattr(self, "n_iter", None) or FEWEST_BISECTIONS) < FEWEST_BISECTIONS:
-            return "n_iter stops it early"
-        return ""
-
-    def forward(self, X: Any) -> Tensor:
-        if self._fuses(X, input_obstacle(X, matrix=False) or self._own_obstacle()):
-            return entmax(X, self.alpha, self.dim)
-        return super().forward(X)
-
-
-class SwappedEntmax15(SwappedEntmax):
-    alpha = 1.5
-
-
-class SwappedSparsemax(SwappedEntmax):
-    alpha = 2.0
+        return run_model(SINGLE, self, x, convolve, batch, batch_size)
 
 
 def _too_few_messages(x: Any, edge_index: Any, width: int) -> bool:
