@@ -199,7 +199,9 @@ class SwappedModel(Swapped, BasicGNN):
                 if not shared:
                     plan = plan_for(_plain(edge_index), x.size(0))
                     shared.append(Edges(plan, values.get("edge_weight"), values.get("edge_attr")))
-                return conv._convolve(conv._own(x) if h is x else h, shared[0])
+                return conv._convolve(
+                    conv._own(h) if isinstance(h, Tensor) and h is x else h, shared[0]
+                )
             shared.clear()  # other code may change the edges
             return conv(SINGLE.written(h), edge_index, **values)
 

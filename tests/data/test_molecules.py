@@ -6,7 +6,7 @@ from moefast.data.own import own_dataset, read_records
 from tests.molecules import ROWS, write_table
 
 Chem = pytest.importorskip("rdkit.Chem", reason="needs the extra `chem`")
-MurckoScaffoldSmiles = pytest.importorskip(
+murcko = pytest.importorskip("rdkit.Chem.Scaffolds.MurckoScaffold")
     "rdkit.Chem.Scaffolds.MurckoScaffold"
 ).MurckoScaffoldSmiles
 
@@ -49,7 +49,7 @@ def test_mirror_images_differ_and_giants_are_refused():
 
 @pytest.mark.parametrize("smiles", ["CCO", "Cc1ccccc1C(=O)N1CC[C@H]1C", "Cn1cccc1.[Cl-]"])
 def test_a_scaffold_is_rdkits(smiles):
-    assert molecules.scaffold(molecules.parse(smiles)) == MurckoScaffoldSmiles(smiles)
+    assert molecules.scaffold(molecules.parse(smiles)) == murcko.MurckoScaffoldSmiles(smiles)
 
 
 def sdf_text():

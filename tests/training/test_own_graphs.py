@@ -93,27 +93,19 @@ def test_balanced_sampling_draws_each_class_equally_often(tmp_path, monkeypatch)
 
 def test_it_learns_several_labels_with_blanks(tmp_path):
     rows = [
-        (s, label if i % 7 else "", "yes" if "Cl" in s else "no")
-        for i, (_, s, label) in enumerate(ROWS)
+        (smiles, label if (i + copy) % 7 else "", "yes" if "Cl" in smiles else "no", split)
+        for copy, split in enumerate(["train"] * 4 + ["val"])
+        for i, (_, smiles, label) in enumerate(ROWS)
     ]
-    flags = [
-        "--epochs",
-        "15",
-        "--lr",
-        "0.02",
-        "--dropout",
-        "0",
-        "--split",
-        "random",
-        "--metric",
-        "accuracy",
+    flags = ["--epochs", "20", "--lr", "0.02", "--dropout", "0", "--metric", "accuracy"]
+    run = trained(tmp_path, *flags, rows=rows, header=("smiles", "nitrogen", "chlorine", "split"))
+    got = predicted(run, write_table(tmp_path / "new.csv"))
+    right = [
+        (row["prediction_nitrogen"], row["prediction_chlorine"] == "yes")
+        == (row["label"], "Cl" in row["smiles"])
+        for row in got
     ]
-    run = trained(tmp_path, *flags, rows=4 * rows, header=("smiles", "nitrogen", "chlorine"))
-    got = predicted(run, write_table(tmp_path / "new.csv", [["NC1CC1"], ["ClCC1CC1"]], ["smiles"]))
-    assert [(row["prediction_nitrogen"], row["prediction_chlorine"]) for row in got] == [
-        ("1", "no"),
-        ("0", "yes"),
-    ]
+    assert sum(right) >= 0.9 * len(ROWS)  # answering "no" twice is right for a third
 
 
 def test_fit_learns_amounts_and_predicts_in_their_unit(tmp_path):
