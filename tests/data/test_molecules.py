@@ -7,8 +7,6 @@ from tests.molecules import ROWS, write_table
 
 Chem = pytest.importorskip("rdkit.Chem", reason="needs the extra `chem`")
 murcko = pytest.importorskip("rdkit.Chem.Scaffolds.MurckoScaffold")
-    "rdkit.Chem.Scaffolds.MurckoScaffold"
-).MurckoScaffoldSmiles
 
 
 def test_goods_coding():
