@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch_geometric.data import Data
 
-from moefast import load_run
+from moefast import load_run, tune
 from moefast.data import load_dataset, motif
 from moefast.train import main
 from moefast.training import load_model, metrics
@@ -35,3 +35,21 @@ def test_a_stored_cache_checkpoint_and_run_open(stored, tmp_path, monkeypatch):
 
     assert main(["--resume", "--out", str(tmp_path / "run"), "--seeds", "1"]) == 0
     assert json.loads((tmp_path / "run/metrics.json").read_text())["runs"][0] == run
+
+
+@pytest.mark.parametrize("stored", VERSIONS, ids=lambda path: path.name)
+def test_a_stored_run_on_own_graphs_predicts_and_resumes(stored, tmp_path):
+    pytest.importorskip("rdkit", reason="needs the extra `chem`")
+    folder = shutil.copytree(stored / "fitted", tmp_path / "fitted")
+    expected = json.loads((stored / "fitted-predictions.json").read_text())
+    predictions = load_run(folder).predict(list(expected))
+    assert predictions.labels == pytest.approx(list(expected.values()), rel=1e-5)
+    assert main(["--resume", "--out", str(folder), "--seeds", "1"]) == 0
+
+
+@pytest.mark.parametrize("stored", VERSIONS, ids=lambda path: path.name)
+def test_a_stored_study_goes_on(stored, tmp_path):
+    pytest.importorskip("optuna", reason="needs the extra `tune`")
+    shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
+    assert tune.main(["--out", str(tmp_path / "study"), "--trials", "2"]) == 0
+    assert [path.name for path in tmp_path.glob("study/trial-*")] == ["trial-1"]

@@ -65,7 +65,7 @@ def warn_of_problems(records: Records, problems: dict[int, str], outcome: str) -
     for row in sorted(problems)[:PROBLEMS_SHOWN]:
         warnings.warn(f"{records.place(row)} {outcome}: {problems[row]}", stacklevel=2)
     if len(problems) > PROBLEMS_SHOWN:
-        warnings.warn(f"and so it is with {len(problems) - PROBLEMS_SHOWN} more", stacklevel=2)
+        warnings.warn(f"the same goes for {len(problems) - PROBLEMS_SHOWN} more rows", stacklevel=2)
 
 
 def own_dataset(
@@ -88,7 +88,9 @@ def own_dataset(
     targets, y = read_targets(records, target, task, [name for name in roles if name])
     blank = y < 0 if y.dim() == 1 else y.isnan().all(1)
     unlabelled = dict.fromkeys(blank.nonzero().flatten().tolist(), "it has no label")
-    warn_of_problems(records, unlabelled | records.problems, "is left out")
+    warn_of_problems(records, records.problems, "is left out")
+    unlabelled = {row: cause for row, cause in unlabelled.items() if row not in records.problems}
+    warn_of_problems(records, unlabelled, "is left out")
     splits, env_id, split = split_records(records, (~blank).nonzero().flatten(), split, seed)
 
     prior = []
