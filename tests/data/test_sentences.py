@@ -82,3 +82,13 @@ def test_a_bad_line_is_named(tmp_path, old, new, message):
     (path := tmp_path / "trees.jsonl").write_text(f"{LINE}\n{LINE.replace(old, new)}")
     with pytest.raises(ValueError, match=f"line 2: .*{message}"):
         sentences.read_trees(path, LABELS)
+
+
+def test_sst2_has_the_published_split_and_its_phrases_of_one_word(raw, monkeypatch, recwarn):
+    monkeypatch.setenv("MOEFAST_RAW", str(raw))
+    monkeypatch.setattr(sentences, "embed", lambda texts: torch.randn(sum(map(len, texts)), 2))
+    dataset = load_dataset("sst2")
+    assert [len(index) for index in dataset.splits.values()] == [24744, 5301, 5301, 17206, 17490]
+    assert (dataset.graphs.edge_ptr.diff() == 0).sum() == 3795
+    assert (dataset.graphs.y.bincount().tolist(), dataset.metric) == ([31120, 38922], "accuracy")
+    assert not recwarn
