@@ -13,7 +13,7 @@ from moefast._checks import check_at_least, check_choice, check_range, check_sha
 from moefast.data import good, hiv, motif, sentences
 from moefast.data.cache import Built, cached
 from moefast.data.graphs import Dataset, Graphs
-from moefast.data.molecules import ATOM_CATEGORIES, BOND_CATEGORIES
+from moefast.data.molecules import ATOM_CATEGORIES, BOND_CATEGORIES, CODINGS
 from moefast.data.schema import Coding, Schema, Targets, class_shares
 from moefast.data.splits import covariate_split
 from moefast.data.text_file import read_bytes, required
@@ -226,7 +226,7 @@ def _codings(entry: Entry, graphs: Graphs) -> tuple[Coding, Coding]:
         check_shape(f"the molecules' {name}", values := getattr(graphs, name), ("rows", len(sizes)))
         for column, size in enumerate(sizes):
             check_range(f"column {column} of the molecules' {name}", values[:, column], size)
-    return Coding.of_sizes(ATOM_CATEGORIES), Coding.of_sizes(BOND_CATEGORIES)
+    return CODINGS
 
 
 def _digest(content: object) -> str:

@@ -14,11 +14,13 @@ from tqdm import tqdm
 from moefast._optional import optional_import
 from moefast.data.graphs import Graphs, offsets
 from moefast.data.records import Records
+from moefast.data.schema import Coding
 from moefast.data.table import read_table
 from moefast.data.text_file import read_text
 
 ATOM_CATEGORIES = (119, 4, 11, 12, 9, 5, 8, 2, 2)
 BOND_CATEGORIES = (5, 6, 2)
+CODINGS = Coding.of_sizes(ATOM_CATEGORIES), Coding.of_sizes(BOND_CATEGORIES)
 # RDKit recurses over atoms, and would overflow its stack on far larger ones.
 MOST_ATOMS, LONGEST_SMILES = 2000, 20_000
 

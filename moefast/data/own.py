@@ -87,10 +87,9 @@ def own_dataset(
     roles.append(id_column and find_column(records.columns, id_column, "--id-column"))
     targets, y = read_targets(records, target, task, [name for name in roles if name])
     blank = y < 0 if y.dim() == 1 else y.isnan().all(1)
-    unlabelled = dict.fromkeys(blank.nonzero().flatten().tolist(), "it has no label")
+    unlabelled = set(blank.nonzero().flatten().tolist()) - records.problems.keys()
     warn_of_problems(records, records.problems, "is left out")
-    unlabelled = {row: cause for row, cause in unlabelled.items() if row not in records.problems}
-    warn_of_problems(records, unlabelled, "is left out")
+    warn_of_problems(records, dict.fromkeys(unlabelled, "it has no label"), "is left out")
     splits, env_id, split = split_records(records, (~blank).nonzero().flatten(), split, seed)
 
     prior = []
@@ -119,9 +118,7 @@ def own_dataset(
 
 def _codings(records: Records) -> tuple[Coding, Coding]:
     if records.molecules:
-        return Coding.of_sizes(molecules.ATOM_CATEGORIES), Coding.of_sizes(
-            molecules.BOND_CATEGORIES
-        )
+        return molecules.CODINGS
     graphs = records.graphs
     assert graphs.edge_attr is not None
     nodes = Coding.fitted("node", graphs.x, records.node_categories)

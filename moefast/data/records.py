@@ -67,6 +67,13 @@ def graph_records(
     return Records(graphs, node_categories, edge_categories, problems=problems, **fields)  # type: ignore[arg-type]
 
 
+def named_columns(name: str, columns: list[list[str]]) -> dict[str, list[str]]:
+    """One column takes the name, and several are numbered."""
+    if len(columns) == 1:
+        return {name: columns[0]}
+    return {f"{name}_{i}": column for i, column in enumerate(columns)}
+
+
 def _flagged(items: Tensor, ptr: Tensor, problem: str) -> dict[int, str]:
     rows = torch.searchsorted(ptr[1:].contiguous(), items.nonzero().flatten(), right=True)
     return dict.fromkeys(rows.unique().tolist(), problem)

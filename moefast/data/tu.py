@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from moefast.data.graphs import Graphs, offsets
-from moefast.data.records import Records, graph_records
+from moefast.data.records import Records, graph_records, named_columns
 from moefast.data.text_file import plain_or_gzipped, read_text, required
 
 
@@ -115,8 +115,4 @@ def _columns(path: Path | None, name: str, rows: int) -> dict[str, list[str]]:
             f"{path} should have {rows} lines of equal width, and has {len(lines)} lines"
         )
     columns = [[cell.strip() for cell in column] for column in zip(*lines, strict=True)]
-    return (
-        {name: columns[0]}
-        if len(columns) == 1
-        else {f"{name}_{i}": c for i, c in enumerate(columns)}
-    )
+    return named_columns(name, columns)

@@ -11,8 +11,8 @@ from torch_geometric.nn.models.basic_gnn import BasicGNN
 
 from moefast._checks import check_at_least, check_choice, check_shape
 from moefast.nn.pyg.chain import inner_steps, run_steps
-from moefast.nn.pyg.convs import CONVS, Edges
-from moefast.nn.pyg.layers import Rows, Stacked
+from moefast.nn.pyg.convs import CONVS, Edges, base_of
+from moefast.nn.pyg.layers import Rows, Stacked, state_of
 from moefast.nn.pyg.model import GINE, run_model
 from moefast.nn.pyg.stock import (
     REDUCTIONS,
@@ -46,7 +46,7 @@ class Experts(nn.Module):
         _check_alike(modules)
         self.num_experts = len(modules)
         stacks: dict[int, Any] = {}
-        for tensors in zip(*(_state(module).values() for module in modules), strict=True):
+        for tensors in zip(*(state_of(module).values() for module in modules), strict=True):
             stacks[id(tensors[0])] = _like(tensors[0], torch.stack(tensors).detach())
         self.stacked = copy.deepcopy(modules[0], stacks)
         self.training = modules[0].training
@@ -69,7 +69,7 @@ class Experts(nn.Module):
 
     def to_modules(self) -> list[nn.Module]:
         """The K plain modules, with copies of their present parameters and buffers."""
-        tensors = _state(self.stacked).values()
+        tensors = state_of(self.stacked).values()
         return [
             copy.deepcopy(self.stacked, {id(t): _like(t, t[k].detach().clone()) for t in tensors})
             for k in range(self.num_experts)
@@ -113,7 +113,7 @@ class Experts(nn.Module):
         def convolve(conv: MessagePassing, h: Rows) -> Rows:
             if obstacle := message_obstacle(conv):
                 raise ValueError(f"Experts cannot run {type(conv).__name__}: {obstacle}")
-            return CONVS[_base(conv)](layers, conv, h, edges)
+            return CONVS[base_of(conv)](layers, conv, h, edges)
 
         if isinstance(module, MessagePassing):
             return layers.grouped(layers.written(convolve(module, x)))
@@ -124,24 +124,13 @@ class Experts(nn.Module):
         return f"num_experts={self.num_experts}"
 
 
-def _state(module: nn.Module) -> dict[str, Tensor]:
-    return dict(module.named_parameters()) | dict(module.named_buffers())
-
-
 def _like(original: Tensor, values: Tensor) -> Tensor:
     is_parameter = isinstance(original, nn.Parameter)
     return nn.Parameter(values, original.requires_grad) if is_parameter else values
 
 
-def _base(module: nn.Module, bases: Iterable[type] = CONVS) -> Any:
-    for base in bases:
-        if isinstance(module, base):
-            return base
-    return None
-
-
 def _obstacle(module: Any, bases: Iterable[type]) -> str:
-    if (base := _base(module, bases)) is None:
+    if (base := base_of(module, bases)) is None:
         return "it has no grouped form"
     if obstacle := class_obstacle(stock_type(module), base):
         return obstacle
@@ -168,7 +157,7 @@ def _description(module: nn.Module) -> dict[str, Any]:
                 found[f"{name}.{key}".lstrip(".")] = value
             elif callable(value) and key in ("act", "nn"):
                 found[f"{name}.{key}".lstrip(".")] = getattr(value, "__code__", value)
-    for name, tensor in _state(module).items():
+    for name, tensor in state_of(module).items():
         if nn.parameter.is_lazy(tensor):
             raise ValueError(f"{name} is lazy: run each module once before grouping them")
         found[name] = list(tensor.shape), tensor.dtype, tensor.device, tensor.requires_grad
@@ -179,6 +168,7 @@ def _check_alike(modules: list[nn.Module]) -> None:
     if not modules:
         raise ValueError("there must be at least one expert, got no modules")
     owners: dict[int, int] = {}
+    first: dict[str, Any] = {}
     for k, module in enumerate(modules):
         parts: list[Any] = [(module, (*CONVS, BasicGNN, MLP, nn.Sequential))]
         if isinstance(module, BasicGNN):
@@ -186,12 +176,13 @@ def _check_alike(modules: list[nn.Module]) -> None:
         for part, bases in parts:
             if obstacle := _obstacle(part, bases):
                 raise ValueError(f"cannot group {type(part).__name__}: {obstacle}")
-        first, this = _description(modules[0]), _description(module)
+        this = _description(module)
+        first = first or this
         for key in first | this:
             if first.get(key) != this.get(key):
                 raise ValueError(
                     f"experts 0 and {k} differ in {key}: {first.get(key)} and {this.get(key)}"
                 )
-        for name, tensor in _state(module).items():
+        for name, tensor in state_of(module).items():
             if owners.setdefault(id(tensor), k) != k:
                 raise ValueError(f"experts {owners[id(tensor)]} and {k} share {name}")

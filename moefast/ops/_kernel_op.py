@@ -13,9 +13,9 @@ REDUCTIONS = ("sum", "mean", "max")
 # PyG's max counts the zero that its scatter starts from as a tie, which changes the gradient.
 KERNEL_REDUCTIONS = (*REDUCTIONS, "scatter max")
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_PLAIN_TENSORS = frozenset([Tensor, torch.nn.Parameter])
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _CONSTANTS = frozenset([str, int, float, bool, type(None)])
-_PLAIN_INPUTS = _PLAIN_TENSORS | _CONSTANTS
+_PLAIN_INPUTS = _CONSTANTS.union(PLAIN_TENSORS)
 _SMALLEST_POOLED = 1 << 17  # elements; malloc reuses smaller blocks itself
 
 _library = torch.library.Library("moefast", "DEF")
@@ -68,7 +68,7 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """An uninitialised result; large ones on the CPU come from the extension's pool."""
     if (
-        type(like) in _PLAIN_TENSORS  # not a fake tensor
+        type(like) in PLAIN_TENSORS  # not a fake tensor
         and (size := math.prod(shape)) >= _SMALLEST_POOLED
         and like.is_cpu
         and _backend.native

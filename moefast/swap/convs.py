@@ -77,7 +77,7 @@ class SwappedConv(Swapped):
         return ""
 
     def _convolve(self, x: Rows, edges: Edges) -> Rows:
-        raise NotImplementedError
+        return convs.CONVS[convs.base_of(self)](SINGLE, self, x, edges)
 
     def _run(self, x: Tensor, edge_index: Tensor, *edge_values: Tensor | None) -> Tensor:
         edges = Edges(plan_for(_plain(edge_index), x.size(0)), *edge_values)
@@ -94,9 +94,6 @@ class SwappedGINConv(SwappedConv, GINConv):
         if self._gains(x, edge_index, size):
             return self._run(x, edge_index)
         return super().forward(x, edge_index, size)
-
-    def _convolve(self, x: Rows, edges: Edges) -> Rows:
-        return convs.gin(SINGLE, self, x, edges)
 
 
 class SwappedGINEConv(SwappedConv, GINEConv):
@@ -116,9 +113,6 @@ class SwappedGINEConv(SwappedConv, GINEConv):
         return (
             "" if width == shape_of(x)[-1] else "the edges' features are not as wide as the nodes'"
         )
-
-    def _convolve(self, x: Rows, edges: Edges) -> Rows:
-        return convs.gine(SINGLE, self, x, edges)
 
 
 class SwappedGCNConv(SwappedConv, GCNConv):
@@ -148,18 +142,12 @@ class SwappedGraphConv(SwappedConv, GraphConv):
             return self._run(x, edge_index, edge_weight)
         return super().forward(x, edge_index, edge_weight, size)
 
-    def _convolve(self, x: Rows, edges: Edges) -> Rows:
-        return convs.graph_conv(SINGLE, self, x, edges)
-
 
 class SwappedSAGEConv(SwappedConv, SAGEConv):
     def forward(self, x: Any, edge_index: Any, size: Any = None) -> Tensor:
         if self._gains(x, edge_index, size):
             return self._run(x, edge_index)
         return super().forward(x, edge_index, size)
-
-    def _convolve(self, x: Rows, edges: Edges) -> Rows:
-        return convs.sage(SINGLE, self, x, edges)
 
 
 class SwappedModel(Swapped, BasicGNN):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from moefast.data.own import read_records
+from moefast.data.records import named_columns
 from moefast.training.config import IN_MEMORY
 from moefast.training.folder import default_folder
 from moefast.training.inference import Run
@@ -74,8 +75,4 @@ def _columns(name: str, values: Any, rows: int) -> dict[str, list[str]]:
     if len(set(map(len, table))) != 1:
         raise ValueError(f"the entries of {name} differ in length")
     columns = [["" if v is None else str(v) for v in column] for column in zip(*table, strict=True)]
-    return (
-        {name: columns[0]}
-        if len(columns) == 1
-        else {f"{name}_{i}": c for i, c in enumerate(columns)}
-    )
+    return named_columns(name, columns)

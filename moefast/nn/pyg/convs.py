@@ -1,6 +1,6 @@
 """PyG's convolutions, each as a function of the module that holds its parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -115,6 +115,13 @@ CONVS: dict[type, Callable[[Single, Any, Rows, Edges], Rows]] = {
     SAGEConv: sage,
     GATConv: gat,
 }
+
+
+def base_of(module: nn.Module, bases: Iterable[type] = CONVS) -> Any:
+    for base in bases:
+        if isinstance(module, base):
+            return base
+    return None
 
 
 def _gather(

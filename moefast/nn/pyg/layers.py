@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch_geometric.nn import Linear, MessagePassing
 
-from moefast.nn.pyg.stock import PLAIN_TENSORS, is_stock, tensor_obstacle
+from moefast.nn.pyg.stock import is_stock, tensor_obstacle
 from moefast.ops._activate import Activation, activate
 from moefast.ops._aggregate import masked_aggregate
+from moefast.ops._kernel_op import PLAIN_TENSORS
 from moefast.ops._linear import linear
 from moefast.ops._plan import GraphPlan, self_loops
 
@@ -33,6 +34,10 @@ def is_linear(module: Any) -> bool:
 
 def shape_of(x: Rows) -> torch.Size:
     return x.x.shape if isinstance(x, Activation) else x.shape
+
+
+def state_of(module: nn.Module) -> dict[str, Tensor]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
 class Single:
@@ -148,7 +153,7 @@ class Stacked(Single):
             inputs = (each.clone() for each in self.grouped(x))
         if not isinstance(step, nn.Module):
             return torch.stack([step(each, *arguments) for each in inputs])
-        state = dict(step.named_parameters()) | dict(step.named_buffers())
+        state = state_of(step)
         return torch.stack(
             [
                 functional_call(step, {name: t[k] for name, t in state.items()}, (each, *arguments))

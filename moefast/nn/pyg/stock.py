@@ -7,14 +7,14 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules import module as torch_module
 from torch_geometric.nn import MaxAggregation, MeanAggregation, MessagePassing, SumAggregation
 
 from moefast.ops._backend import kernels_for
+from moefast.ops._kernel_op import PLAIN_TENSORS
 
 REDUCTIONS = {SumAggregation: "sum", MeanAggregation: "mean", MaxAggregation: "scatter max"}
-PLAIN_TENSORS = (Tensor, nn.Parameter)
 NO_KERNELS = "the back end is the reference"
 _MESSAGE_METHODS = ("message", "aggregate", "update", "explain_message")
 
