@@ -60,6 +60,7 @@ ENCODERS = {
     "masked GIN": Masked,
     "GCN": lambda *sizes: pyg.GCN(*sizes, **STOCK),
     "GraphSAGE": lambda *sizes: pyg.GraphSAGE(*sizes, **STOCK),
+    "GAT": lambda *sizes: pyg.GAT(*sizes, **STOCK, heads=2),
     "GINE": lambda *sizes: moefast.nn.GINE(*sizes, **STOCK, edge_dim=BOND_FEATURES),
     "GINE, own loop": OwnLoop,
     "GINE, F.dropout": lambda *sizes: OwnLoop(*sizes, F.dropout),

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch_geometric import EdgeIndex
 from torch_geometric.nn import global_mean_pool
+from torch_geometric.utils import softmax
 
 from benchmarks import peer
 from benchmarks.workloads import EXPERTS, WIDTH, batch_of
@@ -64,6 +65,18 @@ def test_aggregate(compare, case):
         torch.testing.assert_close(function(), ops.aggregate(x, case.plan, mask))
         peers[name] = with_backward(function, *leaves)
     compare(f"aggregate, {case.shape}", ours, peers)
+
+
+def test_attention(compare, case):
+    a, b = case.randn(EXPERTS, case.nodes), case.randn(EXPERTS, case.nodes)
+    (source, target), (a_rows, b_rows) = case.batch.edge_index, apart(torch.stack([a.T, b.T]))
+
+    def as_heads():
+        scores = a_rows.index_select(0, source) + b_rows.index_select(0, target)
+        return softmax(nn.functional.leaky_relu(scores, 0.2), target, num_nodes=case.nodes)
+
+    ours = with_backward(lambda: ops.attention(a, b, case.plan), a, b)
+    compare(f"attention, {case.shape}", ours, {"PyG": with_backward(as_heads, a_rows, b_rows)})
 
 
 def sparse_routes(case, x, mask):

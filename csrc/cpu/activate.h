@@ -1,5 +1,5 @@
 // dropout(ReLU((x - mean) * rstd * gain + shift)) in one pass, every part optional. The result is
-// never kept for the backward pass, which computes it again.
+// never kept for the backward pass, which computes it again. With a slope, the ReLU is leaky.
 #pragma once
 
 #include "cpu/moments.h"
@@ -59,6 +59,27 @@ class Activation {
     });
   }
 
+  void leaky_forward(int64_t k, int64_t row, float slope, float* out) const {
+    for_normalised(k, row, [=](auto at, int64_t first, Vec, Vec z, Mask kept) {
+      at.set(out + first, where(kept, where(z > 0, z, z * slope)));
+    });
+  }
+
+  // As `backward`, with a third row of `sums` for the slope's gradient.
+  void leaky_backward(int64_t k, int64_t row, float slope, const float* grad, float* grad_x,
+                      float* sums) const {
+    const float* scale = scales_[k];
+    float *centered_sums = sums + width_, *slope_sums = sums + 2 * width_;
+    for_normalised(k, row, [=](auto at, int64_t first, Vec centered, Vec z, Mask kept) {
+      const Vec incoming = where(kept, at.get(grad + first));
+      const Vec g = where(z > 0, incoming, incoming * slope);
+      at.set(grad_x + first, g * at.get(scale + first));
+      at.set(sums + first, at.get(sums + first) + g);
+      at.set(centered_sums + first, mul_add(g, centered, at.get(centered_sums + first)));
+      at.set(slope_sums + first, mul_add(incoming, where(z < 0, z), at.get(slope_sums + first)));
+    });
+  }
+
   // Reduces the blocks' sums, then adds the gradient that flows through the batch's statistics.
   void finish_backward(const Blocks& blocks, const Scratch<float>& sums, bool batch_stats,
                        Index count, Out grad_x, Out grad_gain, Out grad_shift) const {
@@ -94,6 +115,21 @@ class Activation {
   }
 
  private:
+  template <class Body>
+  MOEFAST_INLINE void for_normalised(int64_t k, int64_t row, Body body) const {
+    const uint64_t key = threshold_ ? row_key(seed_, k, row) : 0;
+    for (int64_t first = 0; first < width_; first += kWord) {
+      const float *x = x_.row(k, row) + first, *center = centers_[k] + first;
+      const float *scale = scales_[k] + first, *offset = offsets_[k] + first;
+      const uint64_t keep = keep_bits(key, first / kWord, threshold_);
+      for_vectors(std::min(kWord, width_ - first), [=](auto at) {
+        const Vec centered = at.get(x) - at.get(center);
+        body(at, first, centered, mul_add(centered, at.get(scale), at.get(offset)),
+             lanes_of(static_cast<uint32_t>(keep >> at.column)));
+      });
+    }
+  }
+
   In x_, rstd_;
   int64_t width_;
   uint64_t seed_;
@@ -103,7 +139,7 @@ class Activation {
 };
 
 inline void activate(In x, In mean, In rstd, In gain, In shift, Seed seed, double dropout,
-                     bool /*batch_stats*/, Index /*count*/, Out out) {
+                     bool /*batch_stats*/, Index /*count*/, In slope, Out out) {
   const Activation activation(x, mean, rstd, gain, shift, seed, dropout);
   const Blocks blocks{x.shape[0], x.shape[1], 64};
   const int threads = threads_for(x.shape[0] * x.shape[1] * x.shape[2]);
@@ -111,29 +147,42 @@ inline void activate(In x, In mean, In rstd, In gain, In shift, Seed seed, doubl
     const auto [k, begin, end] = blocks[task];
     uint64_t unused;
     for (int64_t row = begin; row < end; ++row) {
-      activation.forward(k, row, out.row(k, row), &unused, 0);
+      if (slope) {
+        activation.leaky_forward(k, row, slope[k], out.row(k, row));
+      } else {
+        activation.forward(k, row, out.row(k, row), &unused, 0);
+      }
     }
   });
 }
 
 inline void activate_backward(In grad, In x, In mean, In rstd, In gain, In shift, Seed seed,
-                              double dropout, bool batch_stats, Index count, Out grad_x,
-                              Out grad_gain, Out grad_shift) {
+                              double dropout, bool batch_stats, Index count, In slope, Out grad_x,
+                              Out grad_gain, Out grad_shift, Out grad_slope) {
   const int64_t width = x.shape[2];
   const Activation activation(x, mean, rstd, gain, shift, seed, dropout);
   const Blocks blocks{x.shape[0], x.shape[1], 64};
   const int threads = threads_for(x.shape[0] * x.shape[1] * width);
-  const Scratch<float> sums(blocks.count(), 2 * width), rows(threads, width);
+  const Scratch<float> sums(blocks.count(), 3 * width), rows(threads, width);
   parallel_for(blocks.count(), threads, [&](int64_t task, int thread) {
     const auto [k, begin, end] = blocks[task];
     uint64_t unused;
-    fill(sums[task], 2 * width, 0);
+    fill(sums[task], 3 * width, 0);
     for (int64_t row = begin; row < end; ++row) {
+      if (slope) {
+        activation.leaky_backward(k, row, slope[k], grad.row(k, row), grad_x.row(k, row),
+                                  sums[task]);
+        continue;
+      }
       activation.forward(k, row, rows[thread], &unused, 0);
       activation.backward(k, row, rows[thread], grad.row(k, row), grad_x.row(k, row), sums[task]);
     }
   });
   activation.finish_backward(blocks, sums, batch_stats, count, grad_x, grad_gain, grad_shift);
+  for (int64_t k = 0; slope && k < blocks.experts; ++k) {
+    const int64_t parts = blocks.per_expert();
+    sum_partials(sums, k * parts, parts, 2 * width, width, grad_slope.row(k));
+  }
 }
 
 }  // namespace moefast::MOEFAST_TARGET

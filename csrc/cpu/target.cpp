@@ -39,6 +39,7 @@ MOEFAST_PRAGMA(GCC target(MOEFAST_FEATURES))
 #endif
 
 #include "cpu/aggregate.h"
+#include "cpu/attention.h"
 #include "cpu/edge_mask.h"
 #include "cpu/entmax.h"
 #include "cpu/linear.h"
@@ -68,6 +69,7 @@ Target target() {
               MOEFAST_KERNEL(edge_noise),
               MOEFAST_WITH_BACKWARD(activate),
               MOEFAST_WITH_BACKWARD(aggregate),
+              MOEFAST_WITH_BACKWARD(attention),
               MOEFAST_WITH_BACKWARD(edge_mask),
               MOEFAST_WITH_BACKWARD(entmax),
               MOEFAST_WITH_BACKWARD(linear),

@@ -126,6 +126,11 @@ void run_graph_kernels(Run& run, Sizes sizes, Argument seed) {
     }
   }
 
+  const Arguments scores{run.input({K, N}), run.input({K, N}), run.input({K, E})};
+  const Argument weights = run.call("attention", {scores, adjacency, {number(0.25)}}, {{K, E}})[0];
+  run.call("attention_backward", {{run.input({K, E}), weights}, scores, adjacency, {number(0.25)}},
+           {{K, N}, {K, N}, {K, E}});
+
   const Arguments scorer{run.input({N, K, 2, M}), run.input({K, M}), run.input({K, M})};
   run.call("edge_noise", {{seed, plan[2], number(K), number(3), number(true)}}, {{K, E}});
   const Argument mask = run.call(
@@ -153,9 +158,12 @@ void run_dense_kernels(Run& run, Sizes sizes, Argument seed) {
                                number(true),
                                kAbsent};
     const int64_t rectify = dropout != 0;
-    run.call("activate", {activation}, {{K, N, F}});
-    run.call("activate_backward", {{run.input({K, N, F})}, activation},
-             {{K, N, F}, {K, F}, {K, F}});
+    for (const int64_t leaky : {0, 1}) {
+      const Argument slope = leaky ? run.input({K}) : kAbsent;
+      run.call("activate", {activation, {slope}}, {{K, N, F}});
+      run.call("activate_backward", {{run.input({K, N, F})}, activation, {slope}},
+               {{K, N, F}, {K, F}, {K, F}, {K * leaky, F}});
+    }
     run.call("linear", {activation, {number(rectify), weight, run.input({K, M})}}, {{K, N, M}});
     run.call("linear_backward", {{run.input({K, N, M})}, activation, {number(rectify), weight}},
              {{K * rectify, N, F}, {K * rectify, F}, {K * rectify, F}, {K, M, F}, {K, M}});

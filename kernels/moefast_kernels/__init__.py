@@ -10,6 +10,7 @@ from collections.abc import Callable
 from moefast_kernels import (
     activate,
     aggregate,
+    attention,
     edge_mask,
     entmax,
     linear,
@@ -23,6 +24,8 @@ KERNELS: dict[str, Callable[..., None]] = {
     "activate_backward": activate.activate_backward,
     "aggregate": aggregate.aggregate,
     "aggregate_backward": aggregate.aggregate_backward,
+    "attention": attention.attention,
+    "attention_backward": attention.attention_backward,
     "edge_mask": edge_mask.edge_mask,
     "edge_mask_backward": edge_mask.edge_mask_backward,
     "edge_noise": edge_mask.edge_noise,

@@ -51,6 +51,35 @@ def _scale(rstd, gain, k, c, F: tl.constexpr):
 
 
 @triton.jit
+def _normalised(x, mean, rstd, gain, shift, k, c, F: tl.constexpr):
+    offset = tl.zeros(c.shape, tl.float32)
+    if shift is not None:
+        offset = load_row(shift, k, c, F)
+    # An explicit fma, so that the backward pass finds the same zeros.
+    return tl.fma(
+        _centered(x, mean, k, c, F), _scale(rstd, gain, k, c, F)[None, :], offset[None, :]
+    )
+
+
+@triton.jit
+def _dropped(
+    h,
+    seed,
+    k,
+    r,
+    first_column,
+    c,
+    THRESHOLD: tl.constexpr,
+    DIGITS: tl.constexpr,
+    BOOST: tl.constexpr,
+):
+    h *= BOOST
+    if DIGITS > 0:
+        h = tl.where(dropout_keep(row_keys(seed, k, r), first_column, c, THRESHOLD, DIGITS), h, 0.0)
+    return h
+
+
+@triton.jit
 def activated(
     x,
     mean,
@@ -68,15 +97,8 @@ def activated(
     BOOST: tl.constexpr,
 ):
     """The activation of the tile x, at rows r and columns c of expert k."""
-    offset = tl.zeros(c.shape, tl.float32)
-    if shift is not None:
-        offset = load_row(shift, k, c, F)
-    # An explicit fma, so that the backward pass finds the same zeros.
-    h = tl.fma(_centered(x, mean, k, c, F), _scale(rstd, gain, k, c, F)[None, :], offset[None, :])
-    h = relu(h) * BOOST
-    if DIGITS > 0:
-        h = tl.where(dropout_keep(row_keys(seed, k, r), first_column, c, THRESHOLD, DIGITS), h, 0.0)
-    return h
+    h = relu(_normalised(x, mean, rstd, gain, shift, k, c, F))
+    return _dropped(h, seed, k, r, first_column, c, THRESHOLD, DIGITS, BOOST)
 
 
 @triton.jit
@@ -99,20 +121,26 @@ def backward_tile(
     THRESHOLD: tl.constexpr,
     DIGITS: tl.constexpr,
     BOOST: tl.constexpr,
+    slope=None,
+    slope_sums=None,
 ):
     """Take a tile of the activation's gradient back to x, as if the statistics were constants.
 
     The column sums for `finish_backward` go to sums [K, row blocks, 2, F], by program axis 0.
     """
     values = load_tile(x + k * rows * F, r, c, r < rows, F)
-    h = activated(
-        values, mean, rstd, gain, shift, seed, k, r, first_column, c, F, THRESHOLD, DIGITS, BOOST
-    )
-    grad = tl.where(h != 0, grad * BOOST, 0.0)
+    z = _normalised(values, mean, rstd, gain, shift, k, c, F)
+    grad = _dropped(grad, seed, k, r, first_column, c, THRESHOLD, DIGITS, BOOST)
+    block = k * tl.num_programs(0) + tl.program_id(0)
+    if slope is None:
+        grad = tl.where(z <= 0, 0.0, grad)
+    else:
+        tl.store(slope_sums + block * F + c, tl.sum(grad * tl.minimum(z, 0.0), 0), c < F)
+        grad = tl.where(z > 0, grad, grad * tl.load(slope + k))
     store_tile(
         grad_x + k * rows * F, r, c, r < rows, F, grad * _scale(rstd, gain, k, c, F)[None, :]
     )
-    sums += (k * tl.num_programs(0) + tl.program_id(0)) * 2 * F + c
+    sums += block * 2 * F + c
     tl.store(sums, tl.sum(grad, 0), c < F)
     tl.store(sums + F, tl.sum(grad * _centered(values, mean, k, c, F), 0), c < F)
 
@@ -125,6 +153,7 @@ def _forward(
     gain,
     shift,
     seed,
+    slope,
     out,
     rows,
     F: tl.constexpr,
@@ -137,9 +166,12 @@ def _forward(
     r, c, k = block_range(0, BR), block_range(1, BF), tl.program_id(2).to(tl.int64)
     values = load_tile(x + k * rows * F, r, c, r < rows, F)
     first = tl.program_id(1) * BF
-    h = activated(
-        values, mean, rstd, gain, shift, seed, k, r, first, c, F, THRESHOLD, DIGITS, BOOST
-    )
+    z = _normalised(values, mean, rstd, gain, shift, k, c, F)
+    if slope is None:
+        h = relu(z)
+    else:
+        h = tl.where(z > 0, z, z * tl.load(slope + k))
+    h = _dropped(h, seed, k, r, first, c, THRESHOLD, DIGITS, BOOST)
     store_tile(out + k * rows * F, r, c, r < rows, F, h)
 
 
@@ -152,8 +184,10 @@ def _backward(
     gain,
     shift,
     seed,
+    slope,
     grad_x,
     sums,
+    slope_sums,
     rows,
     F: tl.constexpr,
     THRESHOLD: tl.constexpr,
@@ -184,6 +218,8 @@ def _backward(
         THRESHOLD,
         DIGITS,
         BOOST,
+        slope,
+        slope_sums,
     )
 
 
@@ -241,17 +277,20 @@ def finish_backward(activation: tuple[Any, ...], sums: Tensor, *gradients: Tenso
 
 
 def activate(*arguments: Any) -> None:
-    x, *columns, seed, dropout, _, _, out = arguments
+    x, *columns, seed, dropout, _, _, slope, out = arguments
     grid, shape = _tiling(x)
     constants = dropout_constants(seed, dropout)
-    launch(_forward, grid, x, *columns, seed, out, x.size(1), **constants, **shape)
+    launch(_forward, grid, x, *columns, seed, slope, out, x.size(1), **constants, **shape)
 
 
 def activate_backward(grad: Tensor, *arguments: Any) -> None:
-    activation, gradients = arguments[:-3], arguments[-3:]
+    activation, (slope, *gradients, grad_slope) = arguments[:-5], arguments[-5:]
     x, *columns, seed, dropout, _, _ = activation
     grid, shape = _tiling(x)
     sums = column_sums(x, grid[0])
-    tensors = grad, x, *columns, seed, gradients[0], sums
+    slope_sums = None if slope is None else sums.new_empty(len(x), grid[0], x.size(2))
+    tensors = grad, x, *columns, seed, slope, gradients[0], sums, slope_sums
     launch(_backward, grid, *tensors, x.size(1), **dropout_constants(seed, dropout), **shape)
     finish_backward(activation, sums, *gradients)
+    if slope_sums is not None:
+        torch.sum(slope_sums, 1, out=grad_slope)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch_geometric.nn import GAT, GCN, GIN, MLP, GATConv, MessagePassing
+from torch_geometric.nn import GAT, GCN, GIN, MLP, MessagePassing
 from torch_geometric.nn.models.basic_gnn import BasicGNN
 
 from moefast._checks import check_at_least, check_choice, check_shape
@@ -15,7 +15,6 @@ from moefast.nn.pyg.convs import CONVS, Edges, base_of
 from moefast.nn.pyg.layers import Rows, Stacked, state_of
 from moefast.nn.pyg.model import GINE, run_model
 from moefast.nn.pyg.stock import (
-    REDUCTIONS,
     class_obstacle,
     intercepted,
     message_obstacle,
@@ -138,12 +137,6 @@ def _obstacle(module: Any, bases: Iterable[type]) -> str:
         return "it has hooks"
     if base is MLP and module.supports_norm_batch:
         return "its norm needs the batch"
-    if base is GATConv and (
-        module.lin is None
-        or type(module).edge_update is not GATConv.edge_update
-        or REDUCTIONS.get(stock_type(module.aggr_module)) != "sum"
-    ):
-        return "it is bipartite, or has its own attention or aggregation"
     return message_obstacle(module) if base in CONVS else ""
 
 

@@ -47,12 +47,17 @@ def kernel_arguments(activation: Activation) -> tuple[str, tuple[Any, ...]]:
     return kernels, (as_stored(x, kernels), *map(widen, columns.values()), *activation[5:])
 
 
-def activate(x: Tensor | Activation) -> Tensor:
+def activate(x: Tensor | Activation, slope: Tensor | None = None) -> Tensor:
+    """With a `slope` [K] the ReLU is leaky, and at 1 there is none."""
     if isinstance(x, Tensor):
         return x
     kernels, arguments = kernel_arguments(x)
-    out = _activate(kernels, *arguments) if kernels else reference.activate(*arguments[:7])
-    return cast(out, x.x.dtype)
+    if slope is not None:
+        check_shape("slope", slope, (x.x.size(0),))
+        choose_kernels(x.x.device, x=x.x, slope=slope)
+    if kernels:
+        return cast(_activate(kernels, *arguments, widen(slope)), x.x.dtype)
+    return cast(reference.activate(*arguments[:7], widen(slope)), x.x.dtype)  # type: ignore[call-arg]
 
 
 def dropout(x: Tensor, p: float) -> Tensor:
@@ -79,6 +84,7 @@ def _activate(
     dropout: float,
     batch_stats: bool,
     count: Tensor | None,
+    slope: Tensor | None,
 ) -> Tensor:
     return empty(x, *x.shape)
 
@@ -96,13 +102,19 @@ def _activate_backward(
     dropout: float,
     batch_stats: bool,
     count: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    return activation_gradients(x)
+    slope: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The slope's gradient comes column by column."""
+    columns = (0,) if slope is None else (x.size(0), x.size(2))
+    return *activation_gradients(x), empty(x, *columns, dtype=torch.float32)
 
 
-def _gradients(_: Any, grads: tuple[Tensor], kernels: str, *inputs: Any) -> dict[int, Tensor]:
-    grad_x, grad_gain, grad_shift = _activate_backward(kernels, *grads, *inputs)
-    return {1: grad_x, 4: grad_gain, 5: grad_shift}
+def _gradients(
+    needed: tuple[bool, ...], grads: tuple[Tensor], kernels: str, *inputs: Any
+) -> dict[int, Tensor]:
+    grad_x, grad_gain, grad_shift, grad_slope = _activate_backward(kernels, *grads, *inputs)
+    found = {1: grad_x, 4: grad_gain, 5: grad_shift}
+    return found | {10: grad_slope.sum(1)} if needed[10] else found
 
 
 register_gradient(_activate, _gradients)

@@ -113,6 +113,17 @@ def flipped(plan: GraphPlan) -> GraphPlan:
     return other
 
 
+def with_self_loops(plan: GraphPlan) -> GraphPlan:
+    """In PyG's order: the edges that are no loops, then one loop at every node."""
+
+    def make() -> GraphPlan:
+        loops = torch.arange(plan.num_nodes, device=plan.device).expand(2, -1)
+        others = edge_index_of(plan)[:, ~self_loops(plan)]
+        return GraphPlan(torch.cat([others, loops], dim=1), plan.num_nodes, check=False)
+
+    return derived(plan, "self-loops", make)
+
+
 def edge_counts(plan: GraphPlan) -> Tensor:  # [B]
     return plan._edge_ptr.diff()
 

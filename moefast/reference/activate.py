@@ -11,6 +11,7 @@ def activate(
     shift: Tensor | None,
     seed: Tensor | None,
     dropout: float,
+    slope: Tensor | None = None,  # [K]
 ) -> Tensor:
     if mean is not None:
         x = x - mean[:, None]
@@ -20,7 +21,7 @@ def activate(
         x = x * gain[:, None]
     if shift is not None:
         x = x + shift[:, None]
-    x = x.relu()
+    x = x.relu() if slope is None else x.where(x > 0, x * slope[:, None, None])
     if seed is not None and dropout:
         x = x.where(dropout_keep(seed, x.shape, dropout), 0) / (1 - dropout)
     return x

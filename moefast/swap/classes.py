@@ -7,6 +7,7 @@ from torch import nn
 from torch_geometric.nn import (
     MLP,
     Aggregation,
+    GATConv,
     GCNConv,
     GINConv,
     GINEConv,
@@ -24,6 +25,7 @@ _SWAPS: dict[type, type] = {
     GINConv: convs.SwappedGINConv,
     GINEConv: convs.SwappedGINEConv,
     GCNConv: convs.SwappedGCNConv,
+    GATConv: convs.SwappedGATConv,
     GraphConv: convs.SwappedGraphConv,
     SAGEConv: convs.SwappedSAGEConv,
     BasicGNN: convs.SwappedModel,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch_geometric import EdgeIndex
-from torch_geometric.nn import GCNConv, GINConv, GINEConv, GraphConv, SAGEConv
+from torch_geometric.nn import GATConv, GCNConv, GINConv, GINEConv, GraphConv, SAGEConv
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.nn.models.basic_gnn import BasicGNN
 from torch_geometric.utils import scatter
@@ -48,6 +48,7 @@ class SwappedConv(Swapped):
     def _gains(self: Any, x: Any, edge_index: Any, size: Any = None, **edge_values: Any) -> bool:
         if type(x) is Tensor and x.dim() == 2:
             width = self.out_channels if isinstance(self, GCNConv) else x.size(1)
+            width = self.heads * self.out_channels if isinstance(self, GATConv) else width
             if _too_few_messages(x, edge_index, width):
                 return self._fuses(x, TOO_SMALL)
         return self._takes(x, edge_index, size, **edge_values)
@@ -105,10 +106,8 @@ class SwappedGINEConv(SwappedConv, GINEConv):
     def _edge_obstacle(self: Any, x: Rows, edge_index: Any, edge_values: dict[str, Any]) -> str:
         attr: Any = edge_values.get("edge_attr")
         obstacle = super()._edge_obstacle(x, edge_index, edge_values)
-        if obstacle := obstacle or tensor_obstacle(attr, "edge_attr"):
+        if obstacle := obstacle or _attr_obstacle(attr, edge_index):
             return obstacle
-        if attr.dim() != 2 or attr.size(0) != edge_index.size(1):
-            return "edge_attr is not one row for each edge"
         width = attr.size(1) if self.lin is None else getattr(self.lin, "out_channels", None)
         return (
             "" if width == shape_of(x)[-1] else "the edges' features are not as wide as the nodes'"
@@ -134,6 +133,26 @@ class SwappedGCNConv(SwappedConv, GCNConv):
         edge_index, weight = self._cached_edge_index
         edges = Edges(plan_for(_plain(edge_index), nodes), weight)
         return convs.gcn(SINGLE, self, x, edges, normalised=True)
+
+
+class SwappedGATConv(SwappedConv, GATConv):
+    def forward(
+        self,
+        x: Any,
+        edge_index: Any,
+        edge_attr: Any = None,
+        size: Any = None,
+        return_attention_weights: Any = None,
+    ) -> Any:
+        if return_attention_weights is not None:
+            self._fuses(x, "it is asked for its attention weights")
+        elif self._gains(x, edge_index, size, edge_attr=edge_attr):
+            return self._run(x, edge_index, None, edge_attr)
+        return super().forward(x, edge_index, edge_attr, size, return_attention_weights)
+
+    def _edge_obstacle(self: Any, x: Rows, edge_index: Any, edge_values: dict[str, Any]) -> str:
+        obstacle, attr = super()._edge_obstacle(x, edge_index, {}), edge_values.get("edge_attr")
+        return obstacle or ("" if attr is None else _attr_obstacle(attr, edge_index))
 
 
 class SwappedGraphConv(SwappedConv, GraphConv):
@@ -194,6 +213,13 @@ class SwappedModel(Swapped, BasicGNN):
             return conv(SINGLE.written(h), edge_index, **values)
 
         return run_model(SINGLE, self, x, convolve, batch, batch_size)
+
+
+def _attr_obstacle(attr: Any, edge_index: Tensor) -> str:
+    if obstacle := tensor_obstacle(attr, "edge_attr"):
+        return obstacle
+    fits = attr.dim() == 2 and attr.size(0) == edge_index.size(1)
+    return "" if fits else "edge_attr is not one row for each edge"
 
 
 def _too_few_messages(x: Any, edge_index: Any, width: int) -> bool:

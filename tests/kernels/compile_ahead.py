@@ -18,6 +18,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from benchmarks.launches import intercepted_launches
 from moefast import CausalMoE, GraphPlan, ops
+from moefast.ops._activate import Activation, activate
 from moefast.ops._aggregate import masked_aggregate
 from moefast.ops._pool import scatter_rows
 from moefast.training.step import fused_adam, train_step
@@ -42,6 +43,9 @@ def run_every_kernel():
     weight = torch.ones(8, plan.num_edges, requires_grad=True)
     for reduce in ("mean", "max"):
         ops.pool(ops.aggregate(x, plan, weight, reduce=reduce), plan, reduce).sum().backward()
+    scores, slope = x[..., 0], torch.ones(8, requires_grad=True)
+    ops.attention(scores, scores, plan, weight).sum().backward()
+    activate(Activation(x, seed=torch.tensor([1]), dropout=0.5), slope).sum().backward()
     largest = masked_aggregate(x, plan, weight, None, None, None, "scatter max")
     scatter_rows(largest, batch.batch, plan.num_graphs, "scatter max").sum().backward()
 

@@ -67,6 +67,8 @@ def test_every_registered_op_passes_opcheck():
             model, batch = CausalMoE(3, 3, 2, 5, 2, symmetric=symmetric), random_batch(3)
             model.loss(model(batch), batch.y).total.backward()
         scatter_rows(torch.randn(2, 4, 3, requires_grad=True), torch.tensor([2, 0, 2, 1]), 4, "sum")
+        scores = torch.randn(2, 2, 2, requires_grad=True)
+        ops.attention(*scores, GraphPlan(torch.tensor([[0, 1], [1, 1]]), 2)).sum().backward()
         dense_linear(*(torch.randn(1, 4, 3, requires_grad=True) for _ in range(2)))
     assert {op._opname for op in calls.last} == {"product", *_backend.kernel_table("portable")}
     for op, arguments in calls.last.items():

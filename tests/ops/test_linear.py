@@ -86,6 +86,23 @@ def test_activate(device, shape):
     assert_matches_reference(device, lambda *inputs: activate(normalised(*inputs, 0.3)), *inputs)
 
 
+@pytest.mark.parametrize("shape", SHAPES[1:])
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_a_leaky_activation(device, shape, dropout):
+    def function(x, gain, shift, slope):
+        return activate(normalised(x, gain, shift, dropout), slope)
+
+    experts, rows, width, _ = shape
+    inputs = torch.randn(experts, rows, width), *torch.randn(2, experts, width)
+    assert_matches_reference(device, function, *inputs, torch.randn(experts))
+
+
+def test_a_slope_of_one_passes_on_the_gradient_at_zero(device):
+    x = torch.zeros(1, 2, 3, device=device, requires_grad=True)
+    activate(Activation(x), torch.ones(1, device=device)).sum().backward()
+    assert (x.grad == 1).all()
+
+
 def test_it_is_pytorchs_batch_norm_also_far_from_zero(device):
     x, gain, shift = torch.randn(1, 200, 10) + 1000, *torch.randn(2, 1, 10)
     got = activate(normalised(x.to(device), gain.to(device), shift.to(device), 0.0))

@@ -26,12 +26,12 @@ def test_outputs_gradients_and_statistics(name, masked):
         inputs["mask"] = torch.randn(inputs["edge_index"].size(1))
     for training in (True, False):
         fast, ops = assert_same_as_original(model.train(training), inputs)
-        assert ops["pool" if name == "GAT" else "aggregate"]
+        assert ops["attention" if "GAT" in name else "aggregate"]
         assert acceleration_report(fast)[0].backend.startswith("cpu")
         model.load_state_dict(fast.state_dict())  # statistics that have moved
 
 
-@pytest.mark.parametrize("name", ["GIN", "GCN", "SAGEConv, all options"])
+@pytest.mark.parametrize("name", ["GIN", "GCN", "GAT", "SAGEConv, all options"])
 def test_on_every_back_end(device, name):
     inputs = inputs_for(None)
     inputs["mask"] = torch.randn(inputs["edge_index"].size(1))
@@ -39,7 +39,9 @@ def test_on_every_back_end(device, name):
 
 
 @pytest.mark.parametrize("kind", ODD_GRAPHS)
-@pytest.mark.parametrize("name", ["GIN, no norm", "GCNConv", "GraphConv, max", "GINEConv, max"])
+@pytest.mark.parametrize(
+    "name", ["GIN, no norm", "GCNConv", "GATConv, edges", "GraphConv, max", "GINEConv, max"]
+)
 def test_odd_graphs(name, kind):
     (build, carried), (edge_index, nodes, *_) = MODELS[name], odd_graph(kind)
     model, inputs = build().eval(), inputs_for(carried, edge_index.long(), nodes)

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch_geometric.nn import GIN, MLP, GATConv, GCNConv, GINConv, SAGEConv
+from torch_geometric.nn import GIN, MLP, GATConv, GATv2Conv, GCNConv, GINConv, SAGEConv
 from torch_geometric.utils import to_torch_csr_tensor
 
 from moefast import accelerate, acceleration_report, use_backend
@@ -64,7 +64,9 @@ def on_the_reference(conv, x, edge_index):
     ("build", "call", "status"),
     [
         (lambda: Doubling(nn.Linear(5, 3)), run, "left: it has its own message"),
-        (lambda: GATConv(5, 3), run, "left: no fused op computes it"),
+        (lambda: GATv2Conv(5, 3), run, "left: no fused op computes it"),
+        (lambda: GATConv((5, 5), 3), run, "left: it is bipartite"),
+        (lambda: GATConv(5, 3), lambda conv, x, e: conv(x, e, None, None, True), "its attention"),
         (lambda: SAGEConv(5, 3, "min"), run, "left: it aggregates by min"),
         (lambda: with_message_hook(sage()), run, "left: it has hooks on its messages"),
         (lambda: with_own_update(sage()), run, "left: it has its own update"),
@@ -134,13 +136,13 @@ def test_lazy_and_parametrised_layers():
 
 
 def test_the_report_as_printed():
-    parts = {"conv": GINConv(MLP([5, 3, 3], act="elu")), "other": GATConv(3, 3), "x": nn.ReLU()}
+    parts = {"conv": GINConv(MLP([5, 3, 3], act="elu")), "other": GATv2Conv(3, 3), "x": nn.ReLU()}
     model = nn.ModuleDict(parts)
     assert acceleration_report(model)[0].status == "left: accelerate has not been called on it"
     assert str(acceleration_report(accelerate(model))).splitlines() == [
         "conv               GINConv         swapped",
         "conv.nn            MLP             left: it has neither a ReLU nor dropout",
-        "other              GATConv         left: no fused op computes it",
+        "other              GATv2Conv       left: no fused op computes it",
         "other.aggr_module  SumAggregation  swapped",
     ]
 

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.nn import GATConv, GCNConv, GINConv, GINEConv, GraphConv, SAGEConv
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
-from torch_geometric.utils import add_self_loops, remove_self_loops, softmax
+from torch_geometric.utils import add_self_loops, remove_self_loops
 
+from moefast.nn.heads import by_head, head_scores
 from moefast.nn.pyg.chain import run_steps, steps_of
 from moefast.nn.pyg.layers import Rows, Single, is_linear, product, shape_of
 from moefast.nn.pyg.stock import REDUCTIONS, stock_type
-from moefast.ops import aggregate
+from moefast.ops import aggregate, attention
 from moefast.ops._activate import Activation
-from moefast.ops._plan import GraphPlan, derived, edge_index_of, flipped
+from moefast.ops._plan import GraphPlan, derived, edge_index_of, flipped, with_self_loops
 
 
 class Edges(NamedTuple):
@@ -44,7 +45,7 @@ def gcn(layers: Single, conv: GCNConv, x: Rows, edges: Edges, normalised: bool =
     plan = used = _oriented(conv, edges.plan)
     weight = edges.weight
     if conv.normalize and not normalised:
-        used = _with_self_loops(plan) if conv.add_self_loops else plan
+        used = with_self_loops(plan) if conv.add_self_loops else plan
         options = conv.improved, conv.add_self_loops
         dtype = conv.lin.weight.dtype
 
@@ -78,30 +79,31 @@ def sage(layers: Single, conv: SAGEConv, x: Rows, edges: Edges) -> Rows:
 
 
 def gat(layers: Single, conv: GATConv, x: Rows, edges: Edges) -> Rows:
-    """For stacked modules. Each head aggregates as an expert of its own."""
     plan = _oriented(conv, edges.plan)
-    used = _with_self_loops(plan) if conv.add_self_loops else plan
-    source, target = derived(used, "edge_index", lambda: edge_index_of(used))
-    head_shape = conv.heads, conv.out_channels
+    used = with_self_loops(plan) if conv.add_self_loops else plan
+    heads = conv.heads
 
-    h = layers.linear(conv.lin, x).unflatten(2, head_shape)  # [K, N, heads, C]
-    scores = (h * conv.att_src).sum(-1)[:, source] + (h * conv.att_dst).sum(-1)[:, target]
+    def projected(layer: Any, rows: Rows) -> Tensor:
+        return layers.grouped(layers.linear(layer, rows))
+
+    x = x if conv.res is None else layers.written(x)
+    h = by_head(projected(conv.lin, x), heads)
+    edge_score = None
     if edges.attr is not None and conv.lin_edge is not None:
-        attr = edges.attr[0]
+        attr = edges.attr[0] if edges.attr.dim() == 3 else edges.attr
         if conv.add_self_loops:
             others = remove_self_loops(edge_index_of(edges.plan), attr)
             attr = add_self_loops(*others, conv.fill_value, plan.num_nodes)[1]
-        embedded = layers.linear(conv.lin_edge, attr[None]).unflatten(2, head_shape)
-        scores = scores + (embedded * conv.att_edge).sum(-1)
-    scores = nn.functional.leaky_relu(scores, conv.negative_slope)
-    attention = softmax(scores, target, num_nodes=plan.num_nodes, dim=1)  # [K, E, heads]
-    attention = nn.functional.dropout(attention, conv.dropout, conv.training)
+        embedded = by_head(projected(conv.lin_edge, layers.ungrouped(attr[None])), heads)
+        (edge_score,) = head_scores(embedded, conv.att_edge)
+    source, target = head_scores(h, conv.att_src, conv.att_dst)
+    weights = attention(source, target, used, edge_score, conv.negative_slope)
+    weights = nn.functional.dropout(weights, conv.dropout, conv.training)
     if (mask := layers.mask(conv, plan, used)) is not None:
-        attention = attention * mask[..., None]
+        weights = (weights.unflatten(0, (-1, heads)) * mask[:, None]).flatten(0, 1)
 
-    heads = h.transpose(1, 2).flatten(0, 1), used, attention.mT.flatten(0, 1).to(h.dtype)
-    out = aggregate(*heads).unflatten(0, (-1, conv.heads))  # [K, heads, N, C]
-    out = out.transpose(1, 2).flatten(2) if conv.concat else out.mean(1)
+    out = aggregate(h, used, weights.to(h.dtype)).unflatten(0, (-1, heads))
+    out = layers.ungrouped(out.transpose(1, 2).flatten(2) if conv.concat else out.mean(1))
     if conv.res is not None:
         out = out + layers.linear(conv.res, x)
     return layers.add_bias(out, conv.bias)
@@ -160,14 +162,3 @@ def _oriented(conv: Any, plan: GraphPlan) -> GraphPlan:
     if conv.flow == "source_to_target":
         return plan
     return derived(plan, "flipped", lambda: flipped(plan))
-
-
-def _with_self_loops(plan: GraphPlan) -> GraphPlan:
-    """In PyG's order: the edges that are no loops, then one loop at every node."""
-
-    def make() -> GraphPlan:
-        others, _ = remove_self_loops(edge_index_of(plan))
-        edge_index, _ = add_self_loops(others, num_nodes=plan.num_nodes)
-        return GraphPlan(edge_index, plan.num_nodes, check=False)
-
-    return derived(plan, "self-loops", make)

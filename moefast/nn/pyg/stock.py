@@ -9,14 +9,20 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
-from torch_geometric.nn import MaxAggregation, MeanAggregation, MessagePassing, SumAggregation
+from torch_geometric.nn import (
+    GATConv,
+    MaxAggregation,
+    MeanAggregation,
+    MessagePassing,
+    SumAggregation,
+)
 
 from moefast.ops._backend import kernels_for
 from moefast.ops._kernel_op import PLAIN_TENSORS
 
 REDUCTIONS = {SumAggregation: "sum", MeanAggregation: "mean", MaxAggregation: "scatter max"}
 NO_KERNELS = "the back end is the reference"
-_MESSAGE_METHODS = ("message", "aggregate", "update", "explain_message")
+_MESSAGE_METHODS = ("message", "aggregate", "update", "edge_update", "explain_message")
 
 _warned: set[str] = set()
 
@@ -88,6 +94,10 @@ def message_obstacle(conv: MessagePassing) -> str:
         return f"it aggregates by {conv.aggr}"
     if intercepted(aggregation):
         return "its aggregation has hooks"
+    if isinstance(conv, GATConv) and (
+        conv.lin is None or stock_type(aggregation) != SumAggregation
+    ):
+        return "it is bipartite, or does not sum its messages"
     if conv.node_dim not in (0, -2) or conv._decomposed_layers != 1:
         return "it sets node_dim or decomposed_layers"
     return ""
