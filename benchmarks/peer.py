@@ -134,7 +134,16 @@ class Loss(NamedTuple):
     total: torch.Tensor
 
 
-class PlainCausalMoE(nn.Module):
+class Trainable(nn.Module):
+    """What moefast's training step calls."""
+
+    phases = 1
+
+    def training_loss(self, batch, phase=0):
+        return self.loss(self(batch), batch.y)
+
+
+class PlainCausalMoE(Trainable):
     def __init__(
         self, in_channels, num_classes, num_experts=8, width=300, dropout=0.5, edge_channels=None
     ):

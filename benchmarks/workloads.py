@@ -8,7 +8,7 @@ import torch
 from benchmarks.peer import PlainCausalMoE
 from moefast import CausalMoE
 from moefast.data import motif
-from moefast.data.graphs import Graphs, offsets
+from moefast.data.graphs import Graphs, network, offsets
 from moefast.data.molecules import ATOM_CATEGORIES, BOND_CATEGORIES
 from moefast.training.capture import CapturedSteps
 from moefast.training.step import fused_adam, train_step
@@ -55,6 +55,35 @@ def molecules(count):
     )
 
 
+def collaborations(count):
+    """Graphs of 13 nodes and 130 directed edges on average, as in IMDB-MULTI."""
+    rng = np.random.default_rng(0)
+    sizes = rng.integers(7, 20, size=count).tolist()
+    upper = [np.argwhere(np.triu(rng.random((size, size)) < 0.76, 1)).T for size in sizes]
+    return Graphs(
+        x=torch.from_numpy(rng.random((sum(sizes), 1), dtype=np.float32)).repeat(1, 5),
+        edge_index=torch.from_numpy(np.hstack([np.hstack([each, each[::-1]]) for each in upper])),
+        node_ptr=offsets(sizes),
+        edge_ptr=offsets([2 * each.shape[1] for each in upper]),
+        y=torch.from_numpy(rng.integers(3, size=count)),
+    )
+
+
+def documents(nodes, words, density, edges, classes, symmetric):
+    """One network with bag-of-words features."""
+    generator = torch.Generator().manual_seed(0)
+    x = (torch.rand(nodes, words, generator=generator) < density).float()
+    links = torch.randint(nodes, (2, edges), generator=generator)
+    links = torch.cat([links, links.flip(0)], dim=1) if symmetric else links
+    return network(x, links, torch.randint(classes, (nodes,), generator=generator))
+
+
+NETWORKS = {
+    "webkb": (617, 1703, 0.055, 1138, 5, False),
+    "citeseer": (3327, 3703, 0.0085, 4552, 6, True),
+}
+
+
 def motif_graphs(count):
     return motif.generate("basis", max(2 * count, 10), 0)[0]  # 60% are for training
 
@@ -63,7 +92,17 @@ def graphs_of(shape, device="cpu"):
     """`shape` is like "twitter-64". Returns the graphs and the index of a batch of them."""
     dataset, count = shape.split("-")
     count = int(count)
-    graphs = {"twitter": tweets, "motif": motif_graphs, "hiv": molecules}[dataset](count)
+    if dataset in NETWORKS:
+        graphs = documents(*NETWORKS[dataset])
+        count = len(graphs) // 2
+    else:
+        makers = {
+            "twitter": tweets,
+            "motif": motif_graphs,
+            "hiv": molecules,
+            "imdb": collaborations,
+        }
+        graphs = makers[dataset](count)
     return graphs.to(torch.device(device)), torch.arange(count, device=device)
 
 

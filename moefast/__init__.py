@@ -1,7 +1,7 @@
 """Fused mixtures of experts for out-of-distribution graph learning."""
 
-from moefast import nn, ops
-from moefast.models import CausalMoE
+from moefast import nn, ops, transforms
+from moefast.models import ERM, CausalMoE, GraphMETRO, register_method
 from moefast.ops._backend import backend_for, empty_cache, use_backend
 from moefast.ops._plan import GraphPlan
 from moefast.swap import accelerate, acceleration_report
@@ -9,7 +9,9 @@ from moefast.training import fit, load_run
 
 __version__ = "0.1.0"
 __all__ = [
+    "ERM",
     "CausalMoE",
+    "GraphMETRO",
     "GraphPlan",
     "accelerate",
     "acceleration_report",
@@ -19,5 +21,7 @@ __all__ = [
     "load_run",
     "nn",
     "ops",
+    "register_method",
+    "transforms",
     "use_backend",
 ]

@@ -4,9 +4,9 @@ import argparse
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import fields
+from dataclasses import Field
 from typing import Any, NoReturn
 
 import torch
@@ -30,17 +30,17 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--backend", metavar="|".join(BACKENDS), help=fastest)
         self.add_argument("--device", help="default: cpu")
 
-    def add_options(self, title: str, config: type) -> None:
+    def add_options(self, title: str, options: Iterable[Field[Any]]) -> None:
         group = self.add_argument_group(title)
-        for field in fields(config):
+        for field in options:
             default = "" if field.default is None else f" (default: {field.default})"
-            settings: dict[str, Any] = {"help": field.metadata["help"] + default}
+            settings: dict[str, Any] = {"help": field.metadata.get("help", "") + default}
             if field.type is bool:
                 settings["action"] = argparse.BooleanOptionalAction
             elif field.type is list:
                 settings |= {"nargs": "+", "metavar": "NAME"}
             else:
-                choices = field.metadata["choices"]
+                choices = field.metadata.get("choices", ())
                 metavar = "|".join(choices) or {int: "N", float: "X"}.get(field.type, "NAME")  # type: ignore[arg-type]
                 settings |= {"type": field.type, "metavar": metavar}
             group.add_argument("--" + field.name.replace("_", "-"), **settings)

@@ -8,9 +8,17 @@ from moefast._checks import check_at_least, check_choice
 
 
 def option(
-    default: Any, help: str, *, choices: Sequence[str] = (), minimum: float | None = None
+    default: Any,
+    help: str,
+    *,
+    choices: Sequence[str] = (),
+    minimum: float | None = None,
+    maximum: float | None = None,
 ) -> Any:
-    return field(default=default, metadata={"help": help, "choices": choices, "minimum": minimum})
+    return field(
+        default=default,
+        metadata={"help": help, "choices": choices, "minimum": minimum, "maximum": maximum},
+    )
 
 
 def check_options(config: Any) -> None:
@@ -24,3 +32,5 @@ def check_options(config: Any) -> None:
             check_choice(each.name, value, choices)
         if (minimum := each.metadata.get("minimum")) is not None:
             check_at_least(minimum, **{each.name: value})
+        if (maximum := each.metadata.get("maximum")) is not None and value > maximum:
+            raise ValueError(f"{each.name} must be at most {maximum}, got {value}")

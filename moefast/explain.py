@@ -94,6 +94,11 @@ def _explain(arguments: Sequence[str] | None) -> None:
     out = given.get("out", given["run"] / "explain")
     with chosen_device(given) as device:
         run = Run(given["run"], device)
+        if (method := run._config.method) != "causal-moe":
+            raise ValueError(
+                f"explain draws the subgraphs of causal-moe, and this run is of {method}: see "
+                "python -m moefast.shifts"
+            )
         seed = given.get("seed", next(iter(run.models)))
         check_choice("seed", str(seed), list(map(str, run.models)))
         explained = (

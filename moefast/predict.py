@@ -22,7 +22,10 @@ def _columns(run: Run, records: Records, predictions: Predictions) -> dict[str, 
     if predictions.probabilities is not None:
         for name, values in zip(run.classes, predictions.probabilities.T.tolist(), strict=True):
             results[f"p_{name}"] = values
-    results |= {f"gate_{k}": values for k, values in enumerate(predictions.gate.T.tolist())}
+    results |= {
+        f"gate_{name}": values
+        for name, values in zip(run.experts, predictions.gate.T.tolist(), strict=True)
+    }
     results["error"] = [predictions.errors.get(row) for row in range(len(records))]
 
     columns: dict[str, Sequence[Any]] = {"row": range(len(records))}
@@ -40,18 +43,16 @@ def _predict(arguments: Sequence[str] | None) -> None:
     add("file", type=Path, metavar="FILE", help="a CSV, SDF or PyG file, or a TU folder")
     add("--out", type=Path, metavar="CSV", help="default: standard output")
     add("--smiles-column", metavar="NAME", help="default: by name")
+    add("--edges", type=Path, metavar="CSV", help="the edges, if FILE is a table of nodes")
     parser.add_device_options()
     given = vars(parser.parse_args(arguments))
     out, file = given.get("out"), given["file"]
-    if (
-        out is not None
-        and out.exists()
-        and (out.is_dir() or (file.exists() and out.samefile(file)))
-    ):
+    inputs = [path for path in (file, given.get("edges")) if path and path.exists()]
+    if out is not None and out.exists() and (out.is_dir() or any(map(out.samefile, inputs))):
         raise ValueError(f"--out {out} is {'a folder' if out.is_dir() else 'the input file'}")
     with chosen_device(given) as device:
         run = Run(given["run"], device)
-        records = run._read(file, given.get("smiles_column"))
+        records = run._read(file, given.get("smiles_column"), given.get("edges"))
         predictions = run._predict(records)
     columns = _columns(run, records, predictions)
     write_csv(out, [list(columns), *zip(*columns.values(), strict=True)])

@@ -1,4 +1,4 @@
-"""Search the keep rate, learning rate and batch size on OOD val. A flag fixes its setting.
+"""Search a method's weights, learning rate and batch size on OOD val. A flag fixes its setting.
 
 The same command resumes a study, or joins one that is running.
 """

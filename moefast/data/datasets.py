@@ -3,15 +3,19 @@
 import hashlib
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from pickle import PickleError
+from zipfile import BadZipFile
 
 import numpy as np
+from filelock import FileLock
 
 from moefast._checks import check_at_least, check_choice, check_range, check_shape
-from moefast.data import good, hiv, motif, sentences
-from moefast.data.cache import Built, cached
+from moefast.data import citations, good, hiv, motif, pinned, sentences, social, twitch, webkb
+from moefast.data.cache import Built, cache_folder, cached
 from moefast.data.graphs import Dataset, Graphs
 from moefast.data.molecules import ATOM_CATEGORIES, BOND_CATEGORIES, CODINGS
 from moefast.data.schema import Coding, Schema, Targets, class_shares
@@ -33,7 +37,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Entry:
-    good_folder: str
+    good_folder: str | None  # None: not of GOOD, and split at random
     domains: tuple[str, ...]  # the first is the default
     classes: tuple[str, ...]
     inputs: str
@@ -43,6 +47,7 @@ class Entry:
     shifts: tuple[str, ...] = GOOD_SHIFTS
     generated: bool = False
     imbalanced: bool = False
+    metric: str = "accuracy"
     # (domain, shift): the sizes of train, each ID split, val and test
     published: dict[tuple[str, str], tuple[int, int, int, int]] = field(default_factory=dict)
 
@@ -64,7 +69,8 @@ def _raw_file(dataset: str, name: str) -> Path | None:
     root = Path(raw).expanduser()
     if not root.is_dir():
         raise FileNotFoundError(f"MOEFAST_RAW names {root}, which is not a folder")
-    return required(root / dataset / name) if (root / dataset).is_dir() else None
+    folder = root / dataset.replace("-", "_")
+    return required(folder / name) if folder.is_dir() else None
 
 
 def _embed_sentences(request: Request) -> tuple[Built, str] | None:
@@ -89,6 +95,60 @@ def _read_hiv(request: Request) -> tuple[Built, str] | None:
     key = f"hiv-{request.domain}-seed{request.seed}-{_digest(read_bytes(path))}"
     built = cached(key, 2, lambda: hiv.build(path, request.domain, request.seed))
     return built, "rebuilt from MoleculeNet's table with RDKit"
+
+
+def _from_raw(
+    request: Request, names: Sequence[str], build: Callable[[dict[str, bytes], int], Built]
+) -> tuple[Built, dict[str, bytes]] | None:
+    paths = {name: _raw_file(request.name, name) for name in names}
+    files = {name: read_bytes(path) for name, path in paths.items() if path}
+    return (_built_from(request, files, build), files) if files else None
+
+
+def _built_from(
+    request: Request, files: dict[str, bytes], build: Callable[[dict[str, bytes], int], Built]
+) -> Built:
+    def checked() -> Built:
+        try:
+            return build(files, request.seed)
+        except (ValueError, LookupError, RuntimeError, EOFError, BadZipFile, PickleError) as error:
+            raise ValueError(f"cannot read {request.name}'s raw files: {error}") from error
+
+    digest = _digest([hashlib.sha256(content).hexdigest() for content in files.values()])
+    classes = len(DATASETS[request.name].classes)
+    return cached(f"{request.name}-seed{request.seed}-{digest}", classes, checked)
+
+
+def _read_webkb(request: Request) -> tuple[Built, str] | None:
+    found = _from_raw(request, webkb.FILES, webkb.build)
+    return found and (found[0], f"rebuilt from Geom-GCN's files, with {webkb.version(found[1])}")
+
+
+def _read_twitch(request: Request) -> tuple[Built, str] | None:
+    found = _from_raw(request, twitch.FILES, twitch.build)
+    return found and (found[0], "rebuilt from MUSAE's files (not the official features)")
+
+
+def _study_set(
+    classes: int,
+    inputs: str,
+    files: Sequence[pinned.Pinned],
+    build: Callable[[dict[str, bytes], int], Built],
+) -> Entry:
+    def read(request: Request) -> tuple[Built, str]:
+        if found := _from_raw(request, [file.name for file in files], build):
+            return found[0], "from its public files"
+        folder = cache_folder() / "raw" / request.name
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):
+            contents = {file.name: pinned.fetch(file, folder) for file in files}
+        return _built_from(request, contents, build), "from its public files"
+
+    return Entry(None, ("random",), _numbered(classes), inputs, read, shifts=("covariate",))
+
+
+def _numbered(classes: int) -> tuple[str, ...]:
+    return tuple(map(str, range(classes)))
 
 
 _SHAPES = ("house", "cycle", "crane")
@@ -141,6 +201,7 @@ DATASETS = {
         "molecules",
         _read_hiv,
         imbalanced=True,
+        metric="roc_auc",
         published={
             ("scaffold", "covariate"): (24_682, 4112, 4113, 4108),
             ("scaffold", "concept"): (15_209, 3258, 9365, 10_037),
@@ -148,6 +209,33 @@ DATASETS = {
             ("size", "concept"): (14_454, 3096, 9956, 10_525),
         },
     ),
+    "webkb": Entry(
+        "GOODWebKB",
+        ("university",),
+        _numbered(5),
+        "nodes",
+        _read_webkb,
+        published={
+            ("university", "covariate"): (244, 61, 125, 126),
+            ("university", "concept"): (282, 60, 106, 109),
+        },
+    ),
+    "twitch": Entry(
+        "GOODTwitch",
+        ("language",),
+        ("not mature", "mature"),
+        "nodes",
+        _read_twitch,
+        metric="roc_auc",
+        published={
+            ("language", "covariate"): (14_448, 3412, 6551, 6297),
+            ("language", "concept"): (13_605, 2914, 6762, 7925),
+        },
+    ),
+    "citeseer": _study_set(6, "nodes", citations.CITESEER, citations.build_citeseer),
+    "dblp": _study_set(4, "nodes", citations.DBLP, citations.build_dblp),
+    "imdb-multi": _study_set(3, "graphs", social.IMDB_MULTI, social.build_imdb_multi),
+    "reddit-binary": _study_set(2, "graphs", social.REDDIT_BINARY, social.build_reddit_binary),
 }
 
 
@@ -181,40 +269,44 @@ def load_dataset(
     if published and num_graphs is None:
         sizes = tuple(len(splits[split]) for split in ("train", "id_val", "val", "test"))
         if sizes != published:
+            unit = "nodes" if entry.inputs == "nodes" else "graphs"
             warnings.warn(
-                f"{name}'s train, ID, val and test splits have {sizes} graphs, and the published "
+                f"{name}'s train, ID, val and test splits have {sizes} {unit}, and the published "
                 f"ones {published}",
                 stacklevel=2,
             )
 
     classes = list(entry.classes)
-    if name == "twitter" and found is None:
-        classes = ["0", "1", "2"]  # the official numbering is not documented
+    if name in ("twitter", "twitch") and found is None:
+        classes = list(_numbered(len(classes)))  # the official numbering is not documented
     prior = class_shares(graphs.y[splits["train"]], len(classes))
     targets = Targets("classification", ["label"], [classes])
     schema = Schema(entry.inputs, *_codings(entry, graphs), targets, prior)
-    metric = "roc_auc" if entry.imbalanced else "accuracy"
-    return Dataset(graphs, splits, len(classes), source, schema, metric, entry.imbalanced)
+    return Dataset(graphs, splits, len(classes), source, schema, entry.metric, entry.imbalanced)
 
 
 def _official(
     entry: Entry, request: Request, good_root: str | os.PathLike[str] | None
 ) -> tuple[Built, str]:
-    members = good.split_paths(entry.good_folder, request.domain, request.shift)
+    if (folder := entry.good_folder) is None:
+        raise ValueError(f"{request.name} is not one of GOOD's datasets: leave out --good-root")
     key, classes = f"{request.name}-{request.domain}-{request.shift}", len(entry.classes)
+    nodes = entry.inputs == "nodes"
+    members = (good.network_paths if nodes else good.split_paths)(
+        folder, request.domain, request.shift
+    )
+    read = partial(good.read_network if nodes else good.read_splits, num_classes=classes)
     if good_root is None:
         built = cached(
             f"{key}-hub-{good.REVISION[:12]}",
             classes,
-            lambda: good.download_splits(entry.good_folder, members, classes),
+            lambda: good.download_splits(folder, members, read),
         )
         return built, "GOOD's official archive, downloaded"
     root = Path(good_root).expanduser().resolve()
     files = {split: required(root / member) for split, member in members.items()}
     stamps = [(str(f), f.stat().st_size, f.stat().st_mtime_ns) for f in files.values()]
-    built = cached(
-        f"{key}-files-{_digest(stamps)}", classes, lambda: good.read_splits(files, classes)
-    )
+    built = cached(f"{key}-files-{_digest(stamps)}", classes, lambda: read(files))
     return built, "GOOD's official files"
 
 

@@ -5,15 +5,16 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from moefast._checks import check_shape
 from moefast.data.cache import Built
-from moefast.data.graphs import Graphs, concatenate, offsets
+from moefast.data.graphs import Graphs, concatenate, network, offsets
 from moefast.data.pyg import Collection, read_collection
 from moefast.data.splits import SPLITS
 
@@ -25,6 +26,30 @@ def split_paths(folder: str, domain: str, shift: str) -> dict[str, str]:
     """Each split's file, relative to GOOD's root."""
     names = [name for name in SPLITS if shift != "no_shift" or not name.startswith("id_")]
     return {name: f"{folder}/{domain}/processed/{shift}_{name}.pt" for name in names}
+
+
+def network_paths(folder: str, domain: str, shift: str) -> dict[str, str]:
+    """A node task has one file."""
+    return {"network": f"{folder}/{domain}/processed/{shift}.pt"}
+
+
+def read_network(files: Mapping[str, Path], num_classes: int) -> Built:
+    (path,) = files.values()
+    try:
+        collection = read_collection(path)
+        graph, values = collection.graphs(), collection.of_single_graph()
+        if not {"y", "train_mask", "val_mask"} <= values.keys():
+            raise ValueError("it lacks y, train_mask or val_mask")
+        for name, value in values.items():
+            if name == "y" or name.endswith("_mask"):
+                check_shape(name, value, (len(graph.x),), (len(graph.x), 1))
+        graphs = network(graph.x.float(), graph.edge_index, values["y"].flatten().long())
+        graphs = replace(graphs, env_id=values["env_id"].long() if "env_id" in values else None)
+        graphs.validate(num_classes)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"cannot read {path}: {error}") from error
+    masks = {name: values[f"{name}_mask"] for name in SPLITS if f"{name}_mask" in values}
+    return graphs, {name: mask.nonzero()[:, 0] for name, mask in masks.items() if mask.any()}
 
 
 def read_split(path: Path, num_classes: int) -> Graphs:
@@ -67,7 +92,9 @@ def read_splits(files: Mapping[str, Path], num_classes: int) -> Built:
     return concatenate(parts), splits
 
 
-def download_splits(folder: str, members: Mapping[str, str], num_classes: int) -> Built:
+def download_splits(
+    folder: str, members: Mapping[str, str], read: Callable[[dict[str, Path]], Built]
+) -> Built:
     """Fetch the official archive, and unpack only `members`."""
     from huggingface_hub import hf_hub_download
 
@@ -98,4 +125,4 @@ def download_splits(folder: str, members: Mapping[str, str], num_classes: int) -
                 f"{os.path.realpath(archive_path)} is damaged or incomplete ({error}); "
                 "delete it to download it again"
             ) from error
-        return read_splits(files, num_classes)
+        return read(files)

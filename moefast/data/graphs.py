@@ -26,10 +26,19 @@ class GraphBatch:
     # [1], if padded: the nodes from here on form one more graph, which num_graphs leaves out.
     real_nodes: Tensor | None = None
     validated: bool = True  # at load time, so a model need not read the values again
+    index: Tensor | None = None  # the dataset's rows that were asked for
+    per_node: bool = False  # then y and env_id are the nodes', and y is blank outside `index`
+    kept: Tensor | None = None  # [N], after transforms: each node's number in the original batch
+
+    def asked_rows(self, values: Tensor) -> Tensor:
+        """Of one value for each graph or node, those at `index`."""
+        return values[self.index] if self.per_node else values
 
 
 @dataclass(frozen=True)
 class Graphs:
+    """In a node task each of them is a single node, and `links` joins them into one network."""
+
     x: Tensor  # [V, F]
     edge_index: Tensor  # [2, E], node ids local to each graph
     node_ptr: Tensor  # [G + 1]
@@ -39,6 +48,7 @@ class Graphs:
     edge_gt: Tensor | None = None  # [E], true on the edges that cause the label
     env_id: Tensor | None = None  # [G], -1 where unknown
     texts: list[Any] | None = None  # each graph's SMILES, or its list of words
+    links: Tensor | None = None  # [2, E]
 
     def __len__(self) -> int:
         return len(self.y)
@@ -92,6 +102,10 @@ class Graphs:
             check_shape("edge_attr", self.edge_attr, (num_edges, "D"))
         if self.env_id is not None:
             check_shape("env_id", self.env_id, (len(self),))
+        if self.links is not None:
+            check_shape("the network's edges", self.links, (2, "E"))
+            check_sizes("the network", len(self), self.links.size(1))
+            check_range("the network's edge_index", self.links, len(self))
 
     def collate(
         self, index: Tensor, sizes: tuple[int, int] | None = None, padded: bool = False
@@ -101,6 +115,8 @@ class Graphs:
         Given the `sizes` (nodes, edges) of the result, the host does not wait for the device.
         If `padded`, these are larger than needed, by one node at least.
         """
+        if self.links is not None:
+            return self._whole_network(index, self.links)
         num_nodes, num_edges = sizes or (None, None)
         nodes, node_graph, first_node = _ranges(self.node_ptr, index, num_nodes)
         edges, edge_graph, _ = _ranges(self.edge_ptr, index, num_edges)
@@ -119,7 +135,14 @@ class Graphs:
             edge_attr=None if self.edge_attr is None else self.edge_attr[edges],
             env_id=None if self.env_id is None else self.env_id[index],
             real_nodes=None if real_nodes is None else real_nodes.int(),
+            index=index,
         )
+
+    def _whole_network(self, index: Tensor, links: Tensor) -> GraphBatch:
+        y = torch.full_like(self.y, torch.nan if self.y.is_floating_point() else -1)
+        y[index] = self.y[index]
+        batch = links.new_zeros(len(y))
+        return GraphBatch(self.x, links, batch, y, 1, None, self.env_id, index=index, per_node=True)
 
 
 @dataclass(frozen=True)
@@ -136,6 +159,14 @@ class Dataset:
     def num_environments(self) -> int:
         env_id = self.graphs.env_id
         return 1 if env_id is None else max(1, int(env_id[self.splits["train"]].max()) + 1)
+
+
+def network(x: Tensor, links: Tensor, y: Tensor | None = None) -> Graphs:
+    """One network, whose nodes are the rows."""
+    y = torch.zeros(len(x), dtype=torch.int64) if y is None else y
+    node_ptr, links = torch.arange(len(x) + 1), links.long().contiguous()
+    no_edges = links.new_empty(2, 0)
+    return Graphs(x, no_edges, node_ptr, torch.zeros_like(node_ptr), y, links=links)
 
 
 def check_sizes(what: str, nodes: int, edges: int) -> None:

@@ -16,8 +16,8 @@ from moefast.data.table import find_column, read_table
 
 def build(path: Path, domain: str, seed: int) -> Built:
     """Molecules are read as written. GOOD's RDKit took a few valences that later ones refuse."""
-    table = read_table(path)
-    smiles = table.columns[table.smiles_column]
+    table = read_table(path, molecules.SMILES)
+    smiles = table.columns[table.key_column]
     labels = table.columns[find_column(table.columns, "HIV_active", str(path))]
     scaffolds: list[str] = []
 

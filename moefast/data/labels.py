@@ -136,6 +136,11 @@ def naming_column(records: Records, preferred: str | None) -> str | None:
     return next((name for name in named if any(records.columns[name])), None)
 
 
+def is_identifier(name: str) -> bool:
+    """Whether a column's name marks it as neither a label nor a feature."""
+    return bool(_OTHER_NAME.fullmatch(plain_name(name)))
+
+
 def _class_name(value: Value) -> str:
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
 
@@ -160,7 +165,8 @@ def _find(records: Records, others: Sequence[str]) -> list[Column]:
     """Those that are named like labels, or else all that have no other role."""
     free = [name for name in records.columns if name not in others]
     named = [name for name in free if _LABEL_NAME.fullmatch(plain_name(name))]
-    unnamed = [name for name in free if not _OTHER_NAME.fullmatch(plain_name(name))]
+    # A node's other columns are its features.
+    unnamed = [name for name in free if records.inputs != "nodes" and not is_identifier(name)]
     columns = [column for name in unnamed if (column := Column(records, name)).counts]
     if columns and all(column.binary for column in columns) and len(named) != 1:
         return columns

@@ -20,9 +20,13 @@ class Loader:
         check_sizes(f"the largest batch of {size} graphs", nodes, edges)
 
     def selections(self, index: Tensor, size: int) -> Iterator[tuple[Tensor, tuple[int, int]]]:
-        """For each batch: its part of `index`, on the device, and its nodes and edges."""
+        """For each batch: its part of `index`, on the device, and its nodes and edges.
+
+        A network is always one batch.
+        """
         if not len(index):
             return
+        size = size if self.graphs.links is None else len(index)
         parts = zip(index.to(self.device).split(size), self.sizes[index].split(size), strict=True)
         for part, sizes in parts:
             nodes, edges = sizes.sum(0).tolist()

@@ -15,7 +15,7 @@ from moefast._optional import optional_import
 from moefast.data.graphs import Graphs, offsets
 from moefast.data.records import Records
 from moefast.data.schema import Coding
-from moefast.data.table import read_table
+from moefast.data.table import Key, read_table
 from moefast.data.text_file import read_text
 
 ATOM_CATEGORIES = (119, 4, 11, 12, 9, 5, 8, 2, 2)
@@ -153,13 +153,24 @@ def smiles_records(smiles: Sequence[str], problems: dict[int, str], **fields: An
     return Records(graphs, atoms, bonds, problems=problems, molecules=True, **fields)
 
 
+def _smiles_rank(name: str) -> int:
+    if name in ("smiles", "smile", "smi"):
+        return 3
+    if name.endswith("smiles") or name.startswith("smiles"):
+        return 2 if name.count("_") < 3 else 0
+    return int(name in ("mol", "molecule", "structure"))
+
+
+SMILES = Key("SMILES", "smiles", "--smiles-column", _smiles_rank)
+
+
 def read_csv(path: Path, smiles_column: str | None) -> Records:
-    table = read_table(path, smiles_column)
+    table = read_table(path, SMILES, smiles_column)
     return smiles_records(
-        table.columns[table.smiles_column],
+        table.columns[table.key_column],
         {},
         columns=table.columns,
-        structure_column=table.smiles_column,
+        structure_column=table.key_column,
         unit="line",
         numbers=table.lines,
     )

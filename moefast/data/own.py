@@ -8,12 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from moefast.data import molecules, pyg, tu
+from moefast.data import molecules, own_network, pyg, tu
 from moefast.data.graphs import Dataset
-from moefast.data.labels import read_targets
-from moefast.data.own_splits import split_column, split_records
+from moefast.data.labels import Column, read_targets
+from moefast.data.own_splits import environments, split_column, split_records
 from moefast.data.records import Records
 from moefast.data.schema import Coding, Schema, Targets, class_shares
 from moefast.data.table import find_column, listed
@@ -22,19 +23,27 @@ IMBALANCE = 3  # the commonest class is at least this many times the rarest
 PROBLEMS_SHOWN = 20
 
 
-def read_records(source: Any, smiles_column: str | None = None) -> Records:
-    """From a path, PyG graphs, or a list of SMILES."""
+def read_records(
+    source: Any, smiles_column: str | None = None, level: str | None = None
+) -> Records:
+    """From a path, PyG graphs, or a list of SMILES. By default the labels decide the `level`."""
     if isinstance(source, (str, os.PathLike)):
-        return _read_path(Path(source).expanduser(), smiles_column)
+        return _read_path(Path(source).expanduser(), smiles_column, level)
     if not hasattr(source, "edge_stores"):
         source = list(source)
         if source and all(isinstance(item, str) for item in source):
             smiles = [item.strip() for item in source]
             return molecules.smiles_records(smiles, {}, columns={"smiles": smiles}, unit="molecule")
-    return pyg.collection_records(pyg.from_memory(source))
+    return _pyg_records(pyg.from_memory(source), level)
 
 
-def _read_path(path: Path, smiles_column: str | None) -> Records:
+def _pyg_records(collection: pyg.Collection, level: str | None) -> Records:
+    if level == "node" or (level is None and own_network.has_node_labels(collection)):
+        return own_network.data_records(collection)
+    return pyg.collection_records(collection)
+
+
+def _read_path(path: Path, smiles_column: str | None, level: str | None) -> Records:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist")
     if path.is_dir():
@@ -54,9 +63,11 @@ def _read_path(path: Path, smiles_column: str | None) -> Records:
         advice = "unpack it" if name.endswith(".zip") else "save it as CSV"
         raise ValueError(f"moefast does not read files like {path}: {advice}")
     if not name.endswith((".pt", ".pth")):
+        if level == "node":
+            raise ValueError(f"{path} is taken for a table of nodes: name its edges with --edges")
         return molecules.read_csv(path, smiles_column)
     try:
-        return pyg.collection_records(pyg.read_collection(path))
+        return _pyg_records(pyg.read_collection(path), level)
     except (ValueError, TypeError) as error:
         raise ValueError(f"cannot read {path}: {error}") from error
 
@@ -75,6 +86,7 @@ def own_dataset(
     task: str | None,
     id_column: str | None,
     seed: int,
+    environment: str | None = None,
 ) -> Dataset:
     """Graph i is row i of the file; the splits leave out the rows that cannot be used."""
     if len(records.problems) > len(records) / 2:
@@ -85,12 +97,22 @@ def own_dataset(
         )
     roles = [records.structure_column, split_column(records, split)]
     roles.append(id_column and find_column(records.columns, id_column, "--id-column"))
-    targets, y = read_targets(records, target, task, [name for name in roles if name])
+    environment = environment and find_column(records.columns, environment, "--environment")
+    taken = [name for name in (*roles, environment) if name]
+    targets, y = read_targets(records, target, task, taken)
     blank = y < 0 if y.dim() == 1 else y.isnan().all(1)
-    unlabelled = set(blank.nonzero().flatten().tolist()) - records.problems.keys()
-    warn_of_problems(records, records.problems, "is left out")
-    warn_of_problems(records, dict.fromkeys(unlabelled, "it has no label"), "is left out")
+    nodes = records.inputs == "nodes"
+    if not nodes:
+        unlabelled = set(blank.nonzero().flatten().tolist()) - records.problems.keys()
+        warn_of_problems(records, records.problems, "is left out")
+        warn_of_problems(records, dict.fromkeys(unlabelled, "it has no label"), "is left out")
+    elif column := roles[1]:  # nodes without a label or a split still pass messages
+        blank |= torch.tensor([value is None for value in Column(records, column).values])
     splits, env_id, split = split_records(records, (~blank).nonzero().flatten(), split, seed)
+    if environment:
+        env_id = environments(records, environment, splits["train"])
+    features = own_network.feature_columns(records, taken + targets.names)
+    records = own_network.with_features(records, features)
 
     prior = []
     if targets.task == "classification":
@@ -99,14 +121,15 @@ def own_dataset(
         _check_classes(targets.classes[0], prior, split)
     elif targets.task == "regression":
         targets, y = _standardised(targets, y, splits["train"])
-    schema = Schema(
-        "molecules" if records.molecules else "graphs", *_codings(records), targets, prior
-    )
+    schema = Schema(records.inputs, *_codings(records), targets, prior, features)
     graphs = replace(records.encoded(schema)[0], y=y if y.dim() == 1 else y.float(), env_id=env_id)
 
     present = [share for share in prior if share]
     imbalanced = bool(present) and max(present) >= IMBALANCE * min(present)
-    screen = records.molecules and len(prior) == 2
+    if nodes:  # a network is trained whole, so its classes cannot be drawn
+        screen, imbalanced = imbalanced and len(prior) == 2, False
+    else:
+        screen = records.molecules and len(prior) == 2
     metric = "roc_auc" if imbalanced or screen or targets.task == "multilabel" else "accuracy"
     digest = hashlib.sha256()  # so that a run cannot be resumed on other data
     for tensor in (*graphs.tensors().values(), *splits.values()):

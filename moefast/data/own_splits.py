@@ -10,10 +10,11 @@ from torch import Tensor
 from moefast.data import molecules
 from moefast.data.labels import Column
 from moefast.data.records import Records
-from moefast.data.splits import SPLITS, covariate_split
+from moefast.data.splits import SPLITS, covariate_split, random_split, shuffled
 from moefast.data.table import find_column, listed, plain_name
 
 RULES = ("size", "scaffold", "random")
+NODE_RULES = ("random", "degree")
 FEWEST_GRAPHS = 10
 HELD_OUT = 0.1  # for each of val and test, and of the rest for each ID split
 
@@ -29,8 +30,9 @@ _ALIASES = {
 def split_column(records: Records, split: str | None) -> str | None:
     if split is None:
         return next((name for name in records.columns if plain_name(name) == "split"), None)
-    flag = f"--split takes {', '.join(RULES)} or a column"
-    return None if split in RULES else find_column(records.columns, split, flag)
+    rules = NODE_RULES if records.inputs == "nodes" else RULES
+    flag = f"--split takes {', '.join(rules)} or a column"
+    return None if split in rules else find_column(records.columns, split, flag)
 
 
 def split_records(
@@ -38,18 +40,15 @@ def split_records(
 ) -> tuple[dict[str, Tensor], Tensor, str]:
     """The splits of `rows`, every row's environment, and the rule in words."""
     if len(rows) < FEWEST_GRAPHS:
-        raise ValueError(f"training needs {FEWEST_GRAPHS} graphs with a label, and has {len(rows)}")
+        unit = "nodes" if records.inputs == "nodes" else "graphs"
+        raise ValueError(f"training needs {FEWEST_GRAPHS} {unit} with a label, and has {len(rows)}")
     rng, env_id = np.random.default_rng(seed), torch.full((len(records),), -1)
     column = split_column(records, split)
-    rule = (
-        f"the column {column!r}"
-        if column
-        else split or ("scaffold" if records.molecules else "size")
-    )
+    default = {"molecules": "scaffold", "graphs": "size", "nodes": "random"}[records.inputs]
+    rule = f"the column {column!r}" if column else split or default
     if rule == "random":
         held_out = max(1, int(HELD_OUT * len(rows)))
-        parts = _shuffled(rows, rng).split([len(rows) - 2 * held_out, held_out, held_out])
-        return dict(zip(("train", "val", "test"), parts, strict=True)), env_id, rule
+        return random_split(rows, held_out, held_out, rng), env_id, rule
     if column is not None:
         values = Column(records, column).values
         if blank := [row for row in rows.tolist() if values[row] is None]:
@@ -60,6 +59,8 @@ def split_records(
             return _named_splits(records, rows, names, rule, rng), env_id, rule
         chosen = [values[row] for row in rows.tolist()]
         domain = _ranks(chosen, sorted(set(chosen), key=lambda v: (isinstance(v, str), v)))
+    elif records.graphs.links is not None:
+        domain = records.graphs.links.flatten().bincount(minlength=len(records))[rows]
     elif rule == "size":
         domain = records.graphs.node_ptr.diff()[rows]
     else:
@@ -75,8 +76,16 @@ def split_records(
     return {name: rows[index] for name, index in splits.items() if len(index)}, env_id, rule
 
 
-def _shuffled(rows: Tensor, rng: np.random.Generator) -> Tensor:
-    return rows[torch.from_numpy(rng.permutation(len(rows)))]
+def environments(records: Records, column: str, train: Tensor) -> Tensor:
+    """Each row's environment by a column's values; -1 outside the training split."""
+    values = Column(records, column).values
+    chosen = [values[row] for row in train.tolist()]
+    if None in chosen:
+        place = records.place(int(train[chosen.index(None)]))
+        raise ValueError(f"the column {column!r} is blank in {place}")
+    env_id = torch.full((len(records),), -1)
+    env_id[train] = _ranks(chosen, list(dict.fromkeys(chosen)))
+    return env_id
 
 
 def _ranks(values: Sequence[Hashable], order: Sequence[Hashable]) -> Tensor:
@@ -105,6 +114,6 @@ def _named_splits(
     if len(splits["train"]) < 2:
         raise ValueError(f"{rule} must mark at least two graphs as 'train'")
     if not len(splits["val"]):
-        pool = _shuffled(splits["train"], rng)
+        pool = shuffled(splits["train"], rng)
         splits["val"], splits["train"] = pool.tensor_split([max(1, int(HELD_OUT * len(pool)))])
     return {name: index for name, index in splits.items() if len(index)}

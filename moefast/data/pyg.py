@@ -14,7 +14,10 @@ from moefast.data.records import Records, graph_records
 from moefast.data.torch_file import Inert, read_torch_file
 
 _STRUCTURE = ("x", "edge_index", "edge_attr", "pos", "num_nodes", "_num_nodes", "batch", "ptr")
-NOT_PER_GRAPH = "y has a label for each node or edge, and moefast needs one for each graph"
+NOT_PER_GRAPH = (
+    "y has a label for each node or edge, and moefast needs one for each graph, or a single graph "
+    "with one for each node"
+)
 
 
 class Collection(NamedTuple):
@@ -43,6 +46,15 @@ class Collection(NamedTuple):
         y = torch.zeros(len(node_ptr) - 1, dtype=torch.int64)
         edge_attr = None if edge_attr is None else _matrix("edge_attr", edge_attr)
         return Graphs(_matrix("x", x), edge_index, node_ptr, edge_ptr, y, edge_attr)
+
+    def of_single_graph(self) -> dict[str, Any]:
+        """The attributes other than the structure, if there is just one graph."""
+        if (count := len(self.slices["edge_index"]) - 1) != 1:
+            raise ValueError(f"a node task takes a single graph, and there are {count}")
+        found = {name: v for name, v in self.data.items() if name not in _STRUCTURE}
+        return {
+            name: v[0] if isinstance(v, list) and len(v) == 1 else v for name, v in found.items()
+        }
 
 
 def read_collection(path: Path) -> Collection:

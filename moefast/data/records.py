@@ -27,6 +27,10 @@ class Records:
     def __len__(self) -> int:
         return len(self.graphs)
 
+    @property
+    def inputs(self) -> str:
+        return "molecules" if self.molecules else "graphs" if self.graphs.links is None else "nodes"
+
     def place(self, row: int) -> str:
         return f"{self.unit} {row if self.numbers is None else self.numbers[row]}"
 

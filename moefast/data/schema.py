@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 TASKS = ("classification", "multilabel", "regression")
+LEVELS: tuple[str, ...] = ("graph", "node")
 MOST_CATEGORIES = 4096
 
 
@@ -75,11 +76,17 @@ class Targets:
 
 @dataclass(frozen=True)
 class Schema:
-    inputs: str  # "graphs", "molecules" or "sentences"
+    inputs: str  # "graphs", "molecules", "sentences" or "nodes"
     nodes: Coding
     edges: Coding
     targets: Targets
     prior: list[float] = field(default_factory=list)  # the classes' shares of the training split
+    features: list[str] = field(default_factory=list)  # the columns of a table of nodes
+
+    @property
+    def level(self) -> str:
+        """What a label belongs to."""
+        return level_of(self.inputs)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -87,7 +94,11 @@ class Schema:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Schema":
         parts = Coding(**stored["nodes"]), Coding(**stored["edges"]), Targets(**stored["targets"])
-        return cls(stored["inputs"], *parts, stored["prior"])
+        return cls(stored["inputs"], *parts, stored["prior"], stored.get("features", []))
+
+
+def level_of(inputs: str) -> str:
+    return "node" if inputs == "nodes" else "graph"
 
 
 def class_shares(y: Tensor, num_classes: int) -> list[float]:

@@ -10,9 +10,17 @@ MAX_ENVIRONMENTS = 10
 
 def carve(pool: Tensor, held_out: int, rng: np.random.Generator) -> dict[str, Tensor]:
     """Shuffle the training pool and set `held_out` items aside for each ID split."""
-    shuffled = pool[torch.from_numpy(rng.permutation(len(pool)))]
-    parts = shuffled.split([len(pool) - 2 * held_out, held_out, held_out])
+    parts = shuffled(pool, rng).split([len(pool) - 2 * held_out, held_out, held_out])
     return {name: part.clone() for name, part in zip(SPLITS[:3], parts, strict=True)}
+
+
+def random_split(rows: Tensor, val: int, test: int, rng: np.random.Generator) -> dict[str, Tensor]:
+    parts = shuffled(rows, rng).split([len(rows) - val - test, val, test])
+    return dict(zip(("train", "val", "test"), parts, strict=True))
+
+
+def shuffled(rows: Tensor, rng: np.random.Generator) -> Tensor:
+    return rows[torch.from_numpy(rng.permutation(len(rows)))]
 
 
 def covariate_split(

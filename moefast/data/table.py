@@ -1,9 +1,9 @@
-"""Tables of SMILES, as people and spreadsheets save them."""
+"""Tables, as people and spreadsheets save them."""
 
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +17,16 @@ LINES_ABOVE_HEADER = 50
 class Table(NamedTuple):
     columns: dict[str, list[str]]
     lines: list[int]  # where each row starts, from 1
-    smiles_column: str
+    key_column: str
+
+
+class Key(NamedTuple):
+    """The column by which a table's header is found."""
+
+    content: str
+    usual_name: str
+    flag: str  # that names it otherwise
+    rank: Callable[[str], int]  # how likely a plain name is to be it, from 0 to 3
 
 
 def plain_name(name: str) -> str:
@@ -40,11 +49,14 @@ def listed(names: Iterable[str], most: int = 12) -> str:
     return ", ".join(repr(name[:40]) for name in names[:most]) + more if names else "none"
 
 
-def read_table(path: Path, smiles_column: str | None = None) -> Table:
-    """The header is the first line that names the SMILES column, and it decides the delimiter."""
-    text = read_text(path)
-    delimiter, above = _find_header(path, text, smiles_column)
-    body = text.split("\n", above)[-1]
+def read_table(path: Path, key: Key, key_column: str | None = None, header_line: str = "") -> Table:
+    """The header is the first line that names the key column, and it decides the delimiter.
+
+    `header_line` stands in for one that the file lacks.
+    """
+    text = header_line + read_text(path)
+    delimiter, above = _find_header(path, text, key, key_column)
+    body, above = text.split("\n", above)[-1], above - bool(header_line)
     try:
         (_, header), *rows = _rows(body, delimiter, above)
     except ValueError:  # csv takes spaces ahead of a quoted cell, but not after it
@@ -71,44 +83,38 @@ def read_table(path: Path, smiles_column: str | None = None) -> Table:
         if name or any(values):
             columns[name or f"unnamed_{position}"] = values
 
-    if smiles_column is None:
-        best = max(_smiles_rank(name, None) for name in columns)
-        found = [name for name in columns if _smiles_rank(name, None) == best]
+    if key_column is None:
+        best = max(_rank(name, key, None) for name in columns)
+        found = [name for name in columns if _rank(name, key, None) == best]
         if len(found) > 1:
-            raise ValueError(f"{path} has SMILES in {listed(found)}: pick one with --smiles-column")
-        smiles_column = found[0]
-    name = find_column(columns, smiles_column, "--smiles-column")
-    return Table(columns, [line for line, _ in rows], name)
+            advice = f"pick one with {key.flag}" if key.flag else "rename one"
+            raise ValueError(f"{path} has {key.content} in {listed(found)}: {advice}")
+        key_column = found[0]
+    return Table(columns, [line for line, _ in rows], find_column(columns, key_column, key.flag))
 
 
-def _smiles_rank(cell: str, wanted: str | None) -> int:
+def _rank(cell: str, key: Key, wanted: str | None) -> int:
     name = plain_name(cell)
-    if wanted is not None:
-        return 3 * (name == plain_name(wanted))
-    if name in ("smiles", "smile", "smi"):
-        return 3
-    if name.endswith("smiles") or name.startswith("smiles"):
-        return 2 if name.count("_") < 3 else 0
-    return int(name in ("mol", "molecule", "structure"))
+    return key.rank(name) if wanted is None else 3 * (name == plain_name(wanted))
 
 
-def _find_header(path: Path, text: str, wanted: str | None) -> tuple[str, int]:
+def _find_header(path: Path, text: str, key: Key, wanted: str | None) -> tuple[str, int]:
     """The delimiter, and the number of lines above the header."""
     lines = [line[:100_000] for line in islice(io.StringIO(text), LINES_ABOVE_HEADER)]
     best, found = (0, 0), None
     for above, line in enumerate(lines):
         for delimiter in DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            rank = max((_smiles_rank(cell, wanted) for cell in cells), default=0)
-            # A title may mention SMILES too, but it has fewer cells.
+            rank = max((_rank(cell, key, wanted) for cell in cells), default=0)
+            # A title may mention the key too, but it has fewer cells.
             score = sum(bool(cell.strip()) for cell in cells), rank
             if rank and (min(score[0], 2), rank, score[0]) > (min(best[0], 2), best[1], best[0]):
                 best, found = score, (delimiter, above)
     if found is None:
         first = next((line.strip() for line in lines if line.strip()), "")
         raise ValueError(
-            f"{path} has no header with a column called {wanted or 'smiles'!r} (it starts with "
-            f"{first[:60]!r}): add one, or name the column with --smiles-column"
+            f"{path} has no header with a column called {wanted or key.usual_name!r} (it starts "
+            f"with {first[:60]!r}): add one{key.flag and f', or name the column with {key.flag}'}"
         )
     return found
 

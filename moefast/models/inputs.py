@@ -1,12 +1,20 @@
 """Reading a PyG batch, with a clear error for what a model cannot take."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from moefast._checks import INDEX_TYPES, check_finite, check_index_type, check_range, check_shape
+from moefast._checks import (
+    INDEX_TYPES,
+    check_at_least,
+    check_finite,
+    check_index_type,
+    check_range,
+    check_shape,
+)
 from moefast.data.graphs import GraphBatch
 from moefast.nn.gin import Features
 from moefast.ops import mask_stats, pool
@@ -24,6 +32,10 @@ class Inputs:
     num_graphs: int
     real_nodes: Tensor | None
     validated: bool
+    index: Tensor | None = None  # the dataset's rows
+
+    def encoded(self, backbone: nn.Module, edge_weight: Tensor | None = None) -> Tensor:
+        return backbone(self.x, self.plan, self.edge_attr, edge_weight)
 
     def pool(self, x: Tensor, reduce: str) -> Tensor:
         return pool(x, self.plan, reduce)[:, : self.num_graphs]
@@ -63,8 +75,9 @@ def read_batch(
             )
         _check_features("edge_attr", edge_attr, plan.num_edges, edge_channels, like, read_values)
     env_id = getattr(batch, "env_id", None)
+    index = batch.index if isinstance(batch, GraphBatch) else None
     return Inputs(
-        x, edge_attr, env_id, plan, plan.num_graphs - padding, real_nodes, not read_values
+        x, edge_attr, env_id, plan, plan.num_graphs - padding, real_nodes, not read_values, index
     )
 
 
@@ -78,6 +91,12 @@ def read_labels(name: str, y: Tensor, logits: Tensor, validated: bool) -> Tensor
     if not validated:
         check_range(name, y, classes)
     return y.flatten().long()
+
+
+def feature_sizes(name: str, channels: Any) -> int | tuple[int, ...]:
+    sizes = tuple(map(int, channels)) if isinstance(channels, Sequence) else (int(channels),)
+    check_at_least(1, **{name: min(sizes, default=0)})
+    return sizes if isinstance(channels, Sequence) else sizes[0]
 
 
 def _check_features(

@@ -6,8 +6,22 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from moefast.data.schema import Schema
+from moefast.data.graphs import Dataset
+from moefast.data.loader import Loader
+from moefast.data.schema import TASKS
 from moefast.nn.norm import statistics_momentum
+
+Presets = dict[str, dict[str, Any]]
+SearchSpace = dict[str, tuple[float, float] | list[Any]]  # a uniform range, or a choice
+
+
+def merged(*tables: Presets) -> Presets:
+    """Presets whose entries of one name are joined."""
+    found: Presets = {}
+    for table in tables:
+        for key, row in table.items():
+            found[key] = found.get(key, {}) | row
+    return found
 
 
 class Method(nn.Module):
@@ -17,9 +31,22 @@ class Method(nn.Module):
     """
 
     Config: ClassVar[type]  # a dataclass of the options; each field becomes a flag
+    # Options by the words that must all describe a run: its dataset (or "own"), domain, shift,
+    # level and recipe. Later entries win, and so do a subclass's.
+    presets: ClassVar[Presets] = {}
+    search_space: ClassVar[SearchSpace] = {}  # beside the rate and the batch size
+    levels: ClassVar[tuple[str, ...]] = ("graph",)
+    tasks: ClassVar[tuple[str, ...]] = TASKS
+    needs_environments: ClassVar[bool] = False
+    phases: ClassVar[int] = 1  # optimiser steps on each batch
+    # Whether a step takes padding, never waits for the device, and reaches all that trains.
+    static: ClassVar[bool] = False
+
+    # Where the loop is. The epochs of `lead_epochs` count up to 0 from below.
+    epoch, epochs, progress = 0, 1, 0.0
 
     @classmethod
-    def implied_options(cls, chosen: dict[str, Any], schema: Schema) -> dict[str, Any]:
+    def implied_options(cls, chosen: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
         """Defaults that follow from the data, and from the run's other options."""
         return {}
 
@@ -28,17 +55,40 @@ class Method(nn.Module):
         """Whether its loss leaves the classes' prior out of the logits."""
         return False
 
+    @property
+    def expert_names(self) -> list[str]:
+        """The columns of its output's `.gate`, if it has one."""
+        return []
+
     def loss(self, out: Any, y: Tensor) -> Any:
         """A named tuple of scalars, of which `.total` is minimised."""
         raise NotImplementedError
 
+    def training_loss(self, batch: Any, phase: int = 0) -> Any:
+        """The loss of one optimiser step. Parameters that it does not reach are left alone."""
+        return self.loss(self(batch), batch.y)
+
+    def own_rates(self) -> dict[str, float]:
+        """The parts, by attribute, that learn at a rate other than the run's."""
+        return {}
+
+    def lead_epochs(self, epochs: int) -> int:
+        """Those of stages that prepare the main one, and are not scored."""
+        return 0
+
     def total_epochs(self, epochs: int) -> int:
-        """`epochs` and those of any further stage."""
+        """`epochs` and those of any later stage."""
         return epochs
 
     def start_epoch(self, epoch: int, epochs: int) -> str:
-        """Enter the stage of this epoch, counted from 0, and return the stage's name."""
+        """Enter the stage of this epoch, and return the stage's name."""
+        self.epoch, self.epochs = epoch, epochs
         return ""
+
+    def prepare_epoch(self, loader: Loader, train: Tensor, val: Tensor) -> Tensor:
+        """The rows to train on. Whatever this keeps must follow from the weights and the seed,
+        since no checkpoint holds it."""
+        return train
 
     def diagnostics(self, out: Any) -> dict[str, Tensor]:
         """Values [B, ...] to report as means over a split's graphs; NaN is left out."""

@@ -15,6 +15,23 @@ from moefast.ops._random import new_seeds
 Features = int | Sequence[int]  # a number of float columns, or each categorical column's size
 
 
+def edge_encoder_for(num_experts: int, channels: Features | None, width: int) -> nn.Module | None:
+    if isinstance(channels, int):
+        return GroupedLinear(num_experts, channels, width)
+    return None if channels is None else GroupedEmbedding(num_experts, channels, width)
+
+
+def encoded_edges(
+    encoder: nn.Module | None, edge_attr: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """`masked_aggregate`'s edge_attr and edge_kind."""
+    if encoder is None or edge_attr is None:
+        return None, None
+    if isinstance(encoder, GroupedEmbedding) and encoder.tabulates:
+        return encoder.table(edge_attr)
+    return encoder(edge_attr[None]), None
+
+
 class GroupedGINConv(nn.Module):
     """K GIN convolutions; with edge features, GINE."""
 
@@ -30,11 +47,7 @@ class GroupedGINConv(nn.Module):
         self.self_weight = self_weight
         self.eps = nn.Parameter(torch.zeros(num_experts))
         self.mlp = GroupedMLP(num_experts, in_channels, out_channels, out_channels)
-        self.edge_encoder: nn.Module | None = None
-        if isinstance(edge_channels, int):
-            self.edge_encoder = GroupedLinear(num_experts, edge_channels, in_channels)
-        elif edge_channels is not None:
-            self.edge_encoder = GroupedEmbedding(num_experts, edge_channels, in_channels)
+        self.edge_encoder = edge_encoder_for(num_experts, edge_channels, in_channels)
         # Sums commute with the first linear layer. Ahead of the sum its input is still sparse.
         self.project_first = edge_channels is None and in_channels >= out_channels
 
@@ -51,11 +64,7 @@ class GroupedGINConv(nn.Module):
             x = linear(x, self.mlp.first.weight)
             x = masked_aggregate(x, plan, edge_weight, self_weight, None, node_weight)
             return self.mlp.second(Activation(x, shift=self.mlp.first.bias))
-        encoder, kind = self.edge_encoder, None
-        if isinstance(encoder, GroupedEmbedding) and encoder.tabulates and edge_attr is not None:
-            edge_attr, kind = encoder.table(edge_attr)
-        elif encoder is not None and edge_attr is not None:
-            edge_attr = encoder(edge_attr[None])
+        edge_attr, kind = encoded_edges(self.edge_encoder, edge_attr)
         x = activate(x).squeeze(0)  # one expert's input is shared by all
         weights = edge_weight, self_weight, edge_attr, node_weight
         return self.mlp(masked_aggregate(x, plan, *weights, edge_kind=kind))

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from moefast.ops._activate import Activation
 from moefast.ops._moments import moments
+from moefast.ops._random import new_seeds
 
 EPSILON = 1e-5
 
@@ -53,6 +54,10 @@ class GroupedBatchNorm(nn.Module):
         mean, rstd, batch_stats = self.moments(x, rows)
         dropout = 0.0 if seed is None else self.dropout
         return Activation(x, mean, rstd, self.weight, self.bias, seed, dropout, batch_stats, rows)
+
+    def drawn(self, x: Tensor) -> Activation:
+        """Under a dropout seed of its own."""
+        return self(x, new_seeds(1, x.device)[0] if self.training and self.dropout else None)
 
 
 @contextmanager

@@ -61,10 +61,11 @@ def restore_checkpoint(
     """Load the weights and the optimiser's state, and return the history."""
     path, tensors, history = checkpoint
     _load_weights(path, model, tensors)
+    names = {parameter: name for name, parameter in model.named_parameters()}
     state = {
         index: values
-        for index, (name, _) in enumerate(model.named_parameters())
-        if (values := _section(tensors, f"optimizer/{name}/"))
+        for index, parameter in enumerate(p for g in optimizer.param_groups for p in g["params"])
+        if (values := _section(tensors, f"optimizer/{names[parameter]}/"))
     }
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
     return history

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from moefast.data.own import read_records
 from moefast.data.records import named_columns
 from moefast.training.config import IN_MEMORY
-from moefast.training.folder import default_folder
+from moefast.training.folder import default_folder, own_records
 from moefast.training.inference import Run
 from moefast.training.report import closing_table
 from moefast.training.run import prepare, train
@@ -31,8 +30,9 @@ def fit(
     """Train on your own graphs, as `python -m moefast.train --data` does.
 
     Args:
-        graphs: PyG graphs, a list of SMILES, or a file's path.
-        y: a label for each graph, in place of those that the graphs hold.
+        graphs: PyG graphs, a list of SMILES, or a file's path. A single graph with a label for
+            each node is a node task, and a negative label there is a blank.
+        y: a label for each graph or node, in place of those that the graphs hold.
         out: the run folder, by default runs/graphs-N.
         split: "size", "scaffold", "random", an attribute's name, or a value for each graph.
         **options: the command's other flags, such as `epochs=10` or `seeds=[0, 1]`.
@@ -45,13 +45,21 @@ def fit(
     from_file = isinstance(graphs, (str, os.PathLike)) and y is None and not listed_split
     given = options | {"data": graphs if from_file else IN_MEMORY}
     given["split"] = "split" if listed_split else split
-    records = None if from_file else read_records(graphs, options.get("smiles_column"))
+    of_nodes = (
+        y is not None
+        and len(y) > 1
+        and len(y) == getattr(graphs, "num_nodes", None) != getattr(graphs, "num_graphs", 1)
+    )
+    level = None if y is None else "node" if of_nodes else "graph"
+    records = None if from_file else own_records(graphs, options, level)
     if records is not None and listed_split:
         columns = _columns("split", split, len(records))
         records = replace(records, columns=records.columns | columns)
     if records is not None and y is not None:
         columns = _columns("y", y, len(records))
         whole = all(cell.removeprefix("-").isdecimal() for cell in columns.get("y", [""]))
+        if of_nodes and whole:
+            columns["y"] = ["" if cell.startswith("-") else cell for cell in columns["y"]]
         labels = {"label_columns": list(columns), "task": "classification" if whole else None}
         records = replace(records, columns=records.columns | columns, label_problem="", **labels)  # type: ignore[arg-type]
 

@@ -1,6 +1,8 @@
 """A run folder's config.json, and the data that it names."""
 
 import json
+import os
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,8 @@ from moefast.data import load_dataset
 from moefast.data.cache import read_built
 from moefast.data.graphs import Dataset
 from moefast.data.own import own_dataset, read_records
+from moefast.data.own_network import read_tables
+from moefast.data.records import Records
 from moefast.data.schema import Schema
 from moefast.data.splits import SPLITS
 from moefast.training.config import IN_MEMORY, DataConfig, RunConfig, normalised, preset_of
@@ -83,7 +87,8 @@ def resumed_options(folder: Path, given: dict[str, Any]) -> dict[str, Any]:
     before = normalised(RunConfig.from_options(stored["options"]).options())
     asked = normalised(given)
     if "preset" in asked:
-        asked = preset_of(before | asked) | asked
+        level = Schema.from_json(stored["schema"]).level if "schema" in stored else "graph"
+        asked = preset_of(before | asked, level) | asked
     for name, value in asked.items():
         if name not in ("seeds", "preset") and value != before.get(name):
             raise ValueError(
@@ -105,8 +110,19 @@ def open_dataset(data: DataConfig, folder: Path, graphs: Any = None) -> Dataset:
         )
     if data.data == IN_MEMORY and graphs is None:
         return _kept_dataset(folder)
-    records = read_records(data.data, data.smiles_column) if graphs is None else graphs
-    return own_dataset(records, data.split, data.target, data.task, data.id_column, data.data_seed)
+    records = own_records(data.data, asdict(data)) if graphs is None else graphs
+    roles = data.split, data.target, data.task, data.id_column
+    return own_dataset(records, *roles, data.data_seed, data.environment)
+
+
+def own_records(source: Any, options: dict[str, Any], level: str | None = None) -> Records:
+    """Read users' data as the options of DataConfig say."""
+    if (edges := options.get("edges")) is None:
+        return read_records(source, options.get("smiles_column"), level)
+    if not isinstance(source, (str, os.PathLike)):
+        raise TypeError("edges goes with the path of a table of nodes")
+    paths = Path(source).expanduser(), Path(edges).expanduser()
+    return read_tables(*paths, options.get("id_column"), bool(options.get("directed")))
 
 
 def _kept_dataset(folder: Path) -> Dataset:

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from moefast.data.datasets import DATASETS
 from moefast.data.graphs import Dataset, GraphBatch, Graphs
 from moefast.data.loader import Loader
 from moefast.data.own import read_records, warn_of_problems
+from moefast.data.own_network import with_features
 from moefast.data.records import Records
 from moefast.data.schema import Coding, Schema, Targets
 from moefast.training import folder as run_folder
@@ -45,7 +46,9 @@ class Run:
         paths = {seed: folder / f"seed-{seed}/best_val.safetensors" for seed in config.seeds}
         paths = {seed: path for seed, path in paths.items() if path.exists()}
         if not paths:
-            raise FileNotFoundError(f"{folder} has no checkpoint yet: no epoch has finished")
+            raise FileNotFoundError(
+                f"{folder} has no checkpoint yet: no epoch that can be the best has finished"
+            )
         self.models = {seed: load_model(path).to(device) for seed, path in paths.items()}
 
         path = folder / "metrics.json"
@@ -69,17 +72,30 @@ class Run:
         targets = self._schema.targets
         return _typed(targets.classes[0]) if targets.task == "classification" else targets.names
 
-    def predict(self, graphs: Any) -> Predictions:
-        """For PyG graphs, a list of SMILES or a file's path: the mean over the run's seeds."""
-        return self._predict(self._read(graphs))
+    @property
+    def experts(self) -> list[str]:
+        """What the columns of `gate` stand for. A method without a gate has none."""
+        return next(iter(self.models.values())).expert_names
 
-    def _read(self, source: Any, smiles_column: str | None = None) -> Records:
+    def predict(self, graphs: Any, *, edges: str | os.PathLike[str] | None = None) -> Predictions:
+        """For PyG graphs, a list of SMILES or a file's path: the mean over the run's seeds.
+
+        A node task takes one graph, or the paths of a table of nodes and of its `edges`.
+        """
+        return self._predict(self._read(graphs, edges=edges))
+
+    def _read(self, source: Any, smiles_column: str | None = None, edges: Any = None) -> Records:
+        schema, own = self._schema, asdict(self._config.data) | {"edges": edges}
+        if edges is not None and schema.level == "graph":
+            raise ValueError("--edges is for node tasks, and the run predicts for graphs")
         try:
-            return read_records(source, smiles_column or self._config.data.smiles_column)
+            options = own | ({"smiles_column": smiles_column} if smiles_column else {})
+            records = run_folder.own_records(source, options, schema.level)
         except ValueError:
-            if smiles_column or not self._config.data.smiles_column:
+            if smiles_column or not own["smiles_column"]:
                 raise
-            return read_records(source)  # this file names its column otherwise
+            records = read_records(source, level="graph")  # this file names its column otherwise
+        return with_features(records, schema.features)
 
     def _predict(self, records: Records) -> Predictions:
         graphs, errors = records.encoded(self._schema)
@@ -93,14 +109,15 @@ class Run:
         distinct = torch.tensor(list(first.values()), dtype=torch.int64)
 
         targets = self._schema.targets
-        experts = getattr(self._config.model, "num_experts", 1)
+        experts = len(self.experts)
         table = torch.zeros(len(graphs), targets.num_outputs + experts, dtype=torch.float64)
         for seed in self.models if first else ():
-            outputs = self._outputs(seed, graphs, distinct)
-            parts = [
-                torch.cat([self._scorer.values(out.logits), out.gate.cpu()], 1)
-                for _, out in outputs
-            ]
+            parts = []
+            for batch, out in self._outputs(seed, graphs, distinct):
+                gate = batch.asked_rows(out.gate if experts else out.logits[:, :0]).cpu()
+                parts.append(
+                    torch.cat([self._scorer.values(batch.asked_rows(out.logits)), gate], 1)
+                )
             table[distinct] += torch.cat(parts) / len(self.models)
         table = table[[source.get(row, row) for row in range(len(graphs))]]
         for row in (~table.isfinite().all(1)).nonzero().flatten().tolist():

@@ -7,30 +7,49 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefast.data.graphs import GraphBatch
+from moefast.data.graphs import GraphBatch, Graphs
 from moefast.models import Method
 from moefast.training.scoring import Scorer, merit
 from moefast.training.team import Team
 
 MIN_GAIN = 1e-3
+SCHEDULES = ("plateau", "constant", "step", "cosine")
 
 History = list[dict[str, Any]]  # a record for each epoch
+Evaluation = tuple[float, dict[str, Any]]  # the metric, and the means of the method's diagnostics
+
+
+def evaluate(
+    model: Method, batches: Iterable[GraphBatch], scorer: Scorer = Scorer(), team: Team = Team()
+) -> Evaluation:
+    """Over a whole split, of which each process has some batches."""
+    return _scored(_observe(model, batches, team), scorer)
+
+
+def evaluate_nodes(
+    model: Method, network: Graphs, splits: dict[str, Tensor], scorer: Scorer
+) -> dict[str, Evaluation]:
+    """One pass over the network serves all splits."""
+    whole = _observe(model, [network.collate(torch.arange(len(network)))], Team())
+    return {
+        split: _scored({name: values[index] for name, values in whole.items()}, scorer)
+        for split, index in splits.items()
+    }
 
 
 @torch.no_grad()
-def evaluate(
-    model: Method, batches: Iterable[GraphBatch], scorer: Scorer = Scorer(), team: Team = Team()
-) -> tuple[float, dict[str, Any]]:
-    """The metric over a whole split, of which each process has some batches, and the means of
-    the method's diagnostics."""
+def _observe(model: Method, batches: Iterable[GraphBatch], team: Team) -> dict[str, Tensor]:
     model.eval()
     found: dict[str, list[Tensor]] = defaultdict(list)
     for batch in batches:
         out = model(batch)
         for name, values in {"logits": out.logits, "y": batch.y, **model.diagnostics(out)}.items():
-            found[name].append(values)
+            found[name].append(batch.asked_rows(values))
     parts = team.gather({name: torch.cat(values).cpu() for name, values in found.items()})
-    whole = {name: torch.cat([part[name] for part in parts if part]) for name in parts[0]}
+    return {name: torch.cat([part[name] for part in parts if part]) for name in parts[0]}
+
+
+def _scored(whole: dict[str, Tensor], scorer: Scorer) -> Evaluation:
     logits, y = whole.pop("logits"), whole.pop("y")
     if not logits.isfinite().all():
         raise FloatingPointError("the predictions are not finite: training diverged; lower --lr")
@@ -38,9 +57,20 @@ def evaluate(
     return scorer.score(scorer.values(logits), y), means
 
 
+def eligible(history: History) -> History:
+    """The epochs that may be the best."""
+    return [record for record in history if record.get("eligible", True)]
+
+
 def best_epoch(history: History, split: str, metric: str = "accuracy") -> dict[str, Any]:
     """The first epoch with the best score: a later one must be strictly better."""
-    return max(history, key=lambda record: merit(metric, record["scores"][split]))
+    return max(eligible(history), key=lambda record: merit(metric, record["scores"][split]))
+
+
+def has_stalled(history: History, epochs: int | None, metric: str) -> bool:
+    if epochs is None or not eligible(history):
+        return False
+    return len(history) - best_epoch(history, "val", metric)["epoch"] >= epochs
 
 
 def learning_rate(
@@ -48,7 +78,7 @@ def learning_rate(
 ) -> float:
     """The rate, halved after every `patience` epochs without a gain on `val`."""
     rate, best, waited = initial, -float("inf"), 0
-    for record in history:
+    for record in (each for each in history if each["scores"]):
         waited += 1
         if (score := merit(metric, record["scores"]["val"])) > best + MIN_GAIN:
             best, waited = score, 0

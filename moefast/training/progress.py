@@ -8,16 +8,16 @@ from moefast.training.scoring import shown
 
 class Progress:
     def __init__(
-        self, seed: int, history: History, epochs: int, steps: int, metric: str, visible: bool
+        self, seed: int, history: History, epochs: int, metric: str, visible: bool
     ) -> None:
         self.seed, self.history, self.epochs, self.metric = seed, history, epochs, metric
         if history:
             print(f"seed {seed}: resuming after epoch {len(history)} of {epochs}", flush=True)
         self.bar = tqdm(
             desc=f"seed {seed}",
-            total=epochs * steps,
-            initial=len(history) * steps,
-            unit="step",
+            total=epochs,
+            initial=len(history),
+            bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
             smoothing=0,  # the plain average, so that the time left includes evaluation
             leave=False,
             disable=None if visible else True,
@@ -29,8 +29,8 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         self.bar.close()
 
-    def end_step(self) -> None:
-        self.bar.update()
+    def end_step(self, steps: int) -> None:
+        self.bar.update(min(1 / steps, self.epochs - self.bar.n))
 
     def end_epoch(self) -> None:
         record = self.history[-1]

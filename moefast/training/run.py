@@ -15,6 +15,7 @@ from moefast._storage import write_json
 from moefast.data.cache import write_built
 from moefast.data.graphs import Dataset
 from moefast.data.loader import Loader
+from moefast.data.schema import level_of
 from moefast.data.table import listed
 from moefast.ops._backend import backend_for
 from moefast.training import folder as run_folder
@@ -24,6 +25,10 @@ from moefast.training.config import IN_MEMORY, RunConfig
 from moefast.training.loop import Trainer
 from moefast.training.scoring import Scorer
 from moefast.training.team import Team
+
+
+class FolderInUse(RuntimeError):
+    pass
 
 
 def prepare(
@@ -38,7 +43,10 @@ def prepare(
         return given
 
     settled = team.from_leader(options)
-    dataset = run_folder.open_dataset(RunConfig.from_options(settled).data, folder, records)
+    level = None if records is None else level_of(records.inputs)
+    dataset = run_folder.open_dataset(
+        RunConfig.from_options(settled, level=level).data, folder, records
+    )
     if team.leads:
         run_folder.require_same_data(folder, dataset)
     if len(set(team.gather(dataset.source))) > 1:
@@ -62,6 +70,8 @@ def train(
         raise ValueError(
             f"--batch-size {training.batch_size} does not divide among {team.size} processes"
         )
+    if team.size > 1 and dataset.schema.level == "node":
+        raise ValueError("a network is one batch, which several processes cannot share")
     scorer = Scorer.of(training.metric, dataset.schema, config.sees_even_classes())
     splits, blueprint = _scorable_splits(dataset, scorer), _blueprint(config, dataset)
     with torch.device("meta"):
@@ -70,6 +80,7 @@ def train(
     loader.check_batches(splits["train"], training.batch_size // team.size, training.balance)
 
     _print_plan(config, dataset)
+    print(f"method: {config.method}")
     processes = f", {team.size} processes" if team.size > 1 else ""
     print(f"back end: {backend} on {device}, {torch.get_num_threads()} threads{processes}")
     print(f"run folder: {folder}", flush=True)
@@ -109,7 +120,7 @@ def _claimed(
             run_folder.write_config(folder, config, dataset)
             yield
     except Timeout as error:
-        raise RuntimeError(f"another process is training in {folder}") from error
+        raise FolderInUse(f"another process is training in {folder}") from error
 
 
 def _blueprint(config: RunConfig, dataset: Dataset) -> Blueprint:
@@ -120,7 +131,7 @@ def _blueprint(config: RunConfig, dataset: Dataset) -> Blueprint:
         "num_classes": dataset.num_classes,
         "num_environments": dataset.num_environments,
         "task": schema.targets.task,
-    }
+    } | ({"level": "node"} if schema.level == "node" else {})
     return Blueprint(config.method, shapes | asdict(config.model))
 
 
@@ -140,7 +151,11 @@ def _print_plan(config: RunConfig, dataset: Dataset) -> None:
     data, targets = config.data, dataset.schema.targets
     print(f"data: {data.data or f'{data.dataset} ({data.domain}, {data.shift})'}, {dataset.source}")
     sizes = run_folder.description(dataset)["sizes"]
-    print("graphs: " + ", ".join(f"{name} {size}" for name, size in sizes.items()))
+    print(
+        f"{dataset.schema.level}s: " + ", ".join(f"{name} {size}" for name, size in sizes.items())
+    )
+    if features := dataset.schema.features:
+        print(f"features: {listed(features)}")
     classes = f" into {listed(targets.classes[0])}" if targets.task == "classification" else ""
     balance = ", with balanced sampling" if config.training.balance else ""
     print(

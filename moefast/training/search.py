@@ -12,18 +12,15 @@ from filelock import FileLock, Timeout
 from moefast._optional import optional_import
 from moefast._storage import write_json
 from moefast.data.graphs import Dataset
+from moefast.models import METHODS
+from moefast.models.method import SearchSpace
 from moefast.training.config import RunConfig, normalised
 from moefast.training.folder import description, open_dataset, read_json
 from moefast.training.run import train
 from moefast.training.team import Team
 
 KIND, VERSION = "study", 1
-# A pair is a uniform range, and a list a choice.
-SPACE: dict[str, tuple[float, float] | list[Any]] = {
-    "keep_rate": (0.1, 0.9),
-    "lr": [1e-3, 5e-4, 1e-4],
-    "batch_size": [32, 64, 128, 256, 512],
-}
+SPACE: SearchSpace = {"lr": [1e-3, 5e-4, 1e-4], "batch_size": [32, 64, 128, 256, 512]}
 
 
 class Search:
@@ -35,11 +32,14 @@ class Search:
         self.optuna.logging.set_verbosity(self.optuna.logging.WARNING)
         self.folder, given = folder, normalised(given)
         self.options = self._stored_options(given) or given
-        self.space = {name: values for name, values in SPACE.items() if name not in self.options}
-        if not self.space:
-            raise ValueError(f"the flags fix all that is searched: {', '.join(SPACE)}")
         self.dataset: Dataset = open_dataset(RunConfig.from_options(self.options).data, folder)
-        self.metric = RunConfig.from_options(self.options, self.dataset).training.metric
+        config = RunConfig.from_options(self.options, self.dataset)
+        self.metric, space = config.training.metric, METHODS[config.method].search_space | SPACE
+        if self.dataset.schema.level == "node":
+            space = METHODS[config.method].search_space | {"lr": [1e-2, 5e-3, 1e-3]}
+        self.space = {name: values for name, values in space.items() if name not in self.options}
+        if not self.space:
+            raise ValueError(f"the flags fix all that is searched: {', '.join(space)}")
 
         folder.mkdir(parents=True, exist_ok=True)
         self.lock = FileLock(folder / ".lock")

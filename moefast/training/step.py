@@ -1,7 +1,8 @@
 """One optimisation step, during which the host never waits for the device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,18 +13,29 @@ from moefast.models import Method
 PRECISIONS = ("float32", "tf32", "bfloat16")
 
 
-def fused_adam(model: nn.Module, rate: float, weight_decay: float) -> torch.optim.Adam:
-    """On a GPU the rate is a device tensor, so that it can change between a graph's replays."""
+def fused_adam(
+    model: nn.Module, rate: float, weight_decay: float, own_rates: Mapping[str, float] | None = None
+) -> torch.optim.Adam:
+    """On a GPU the rates are device tensors, so that they can change between a graph's replays."""
+    by_share: dict[float, list[Tensor]] = {}
+    for name, parameter in model.named_parameters():
+        own = (own_rates or {}).get(name.partition(".")[0], rate)
+        by_share.setdefault(own / rate if rate else 1.0, []).append(parameter)
     first = next(model.parameters())
-    lr = torch.tensor(rate, device=first.device) if first.is_cuda else rate
-    return torch.optim.Adam(
-        model.parameters(), lr, weight_decay=weight_decay, fused=True, capturable=first.is_cuda
-    )
+    groups: list[dict[str, Any]] = [
+        {"params": each, "share": share} for share, each in by_share.items()
+    ]
+    for group in groups:
+        own = rate * group["share"]
+        group["lr"] = torch.tensor(own, device=first.device) if first.is_cuda else own
+    return torch.optim.Adam(groups, weight_decay=weight_decay, fused=True, capturable=first.is_cuda)
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+    """Parts with a rate of their own keep its ratio to this one."""
     for group in optimizer.param_groups:
-        group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+        own = rate * group["share"]
+        group["lr"] = group["lr"].fill_(own) if isinstance(group["lr"], Tensor) else own
 
 
 def train_step(
@@ -31,18 +43,24 @@ def train_step(
     optimizer: torch.optim.Optimizer,
     batch: GraphBatch,
     precision: str = "float32",
-    network: nn.Module | None = None,
+    objective: Callable[[GraphBatch, int], Any] | None = None,
 ) -> dict[str, Tensor]:
-    """Returns the loss's terms, still on the device. `network` is a wrapper of the model."""
-    optimizer.zero_grad()
-    device, half = batch.x.device.type, precision == "bfloat16"
-    with _tf32(precision == "tf32"):
-        # A cached cast would outlive the capture of a CUDA graph.
-        with torch.autocast(device, torch.bfloat16, enabled=half, cache_enabled=False):
-            loss = model.loss((network or model)(batch), batch.y)
-        loss.total.backward()
-    optimizer.step()
-    return {name: value.detach() for name, value in loss._asdict().items()}
+    """Returns the terms of the first phase's loss, still on the device.
+
+    `objective` stands in for the model's `training_loss`.
+    """
+    device, half, losses = batch.x.device.type, precision == "bfloat16", []
+    for phase in range(model.phases):
+        optimizer.zero_grad()
+        with _tf32(precision == "tf32"):
+            # A cached cast would outlive the capture of a CUDA graph.
+            with torch.autocast(device, torch.bfloat16, enabled=half, cache_enabled=False):
+                loss = (objective or model.training_loss)(batch, phase)
+            if loss.total.requires_grad:  # else the method passes over this batch
+                loss.total.backward()
+        optimizer.step()
+        losses.append({name: value.detach() for name, value in loss._asdict().items()})
+    return losses[0]
 
 
 @contextmanager

@@ -11,7 +11,23 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from moefast.models import Method
+
 T = TypeVar("T")
+
+
+class _Objective(nn.Module):
+    def __init__(self, model: Method) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Any, phase: int) -> Any:
+        loss = self.model.training_loss(batch, phase)
+        if loss.total.requires_grad:
+            return loss
+        # The other ranks wait for this one's backward pass.
+        trained = next(p for p in self.model.parameters() if p.requires_grad)
+        return loss._replace(total=loss.total + 0 * trained.sum())
 
 
 @dataclass(frozen=True)
@@ -43,9 +59,13 @@ class Team:
         filled = order[torch.arange(-(-len(order) // self.size) * self.size) % len(order)]
         return filled[self.rank :: self.size], batch_size // self.size
 
-    def synchronised(self, model: nn.Module) -> nn.Module:
-        """The model, averaging the gradients of the parameters that train at present."""
-        return DistributedDataParallel(model, broadcast_buffers=False) if self.size > 1 else model
+    def synchronised(self, model: Method) -> Callable[[Any, int], Any]:
+        """The model's training loss, averaging the gradients of what trains at present."""
+        if self.size == 1:
+            return model.training_loss
+        return DistributedDataParallel(
+            _Objective(model), broadcast_buffers=False, find_unused_parameters=not model.static
+        )
 
     def share_buffers(self, model: nn.Module) -> None:
         for buffer in model.buffers() if self.size > 1 else ():

@@ -34,7 +34,7 @@ def parse(tmp_path, monkeypatch):
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
     with HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setattr(corpora, "HOST", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr("moefast.data.pinned.HOST", f"http://127.0.0.1:{server.server_port}")
         yield partial(
             main,
             ["--dataset", "twitter", "--raw", str(tmp_path), "--model", str(tmp_path / "model")],

@@ -24,9 +24,9 @@ def noted_epoch(self, epoch, progress):
     return record
 
 
-def noted_training(self, order, *arguments):
-    notes["graphs"] = order.tolist()
-    return train_epoch(self, order, *arguments)
+def noted_training(self, selections, *arguments):
+    notes["graphs"] = [row for index, _ in selections for row in index.tolist()]
+    return train_epoch(self, selections, *arguments)
 
 
 def noted_write(descriptor):

@@ -33,12 +33,23 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
 }
 
+PRESETS: dict[str, dict[str, Any]] = {
+    "": {"epochs": 30, "keep_rate": 0.7},  # where the authors give none
+    "twitter": {"batch_size": 512, "lr": 1e-4, "epochs": 20, "keep_rate": 0.55},
+    "motif basis": {"batch_size": 128, "epochs": 25, "gate_epochs": 5, "keep_rate": 0.55},
+    "motif size": {"batch_size": 64, "epochs": 70, "gate_epochs": 5, "keep_rate": 0.8},
+    "cfp-motif": {"batch_size": 64, "lr": 5e-4, "epochs": 30, "keep_rate": 0.85},
+    "sst2": {"batch_size": 64, "epochs": 30, "keep_rate": 0.2, "pooling": "sum", "alpha": 1.0},
+    "hiv scaffold": {"batch_size": 64, "epochs": 50, "keep_rate": 0.7, "pooling": "sum"},
+    "hiv size": {"batch_size": 512, "epochs": 70, "keep_rate": 0.6, "pooling": "sum"},
+}
+
 
 @dataclass(frozen=True)
 class CausalMoEConfig:
     num_experts: int = option(8, "number of experts, K", minimum=1)
     hidden_channels: int = option(300, "width of every encoder, H", minimum=1)
-    num_layers: int = option(3, "GIN layers in every encoder", minimum=1)
+    num_layers: int = option(3, "layers in every encoder", minimum=1)
     dropout: float = option(0.5, "dropout after every layer", minimum=0)
     keep_rate: float = option(0.55, "share of the edges that an expert should keep", minimum=0)
     recipe: str = option("released", "the authors' code or their paper", choices=tuple(RECIPES))

@@ -1,18 +1,19 @@
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from moefast._checks import check_at_least, check_choice
-from moefast.data.schema import TASKS, Schema
+from moefast.data.graphs import Dataset
+from moefast.data.schema import TASKS
 from moefast.models.causal_moe import gate_features
-from moefast.models.causal_moe.config import CausalMoEConfig
+from moefast.models.causal_moe.config import PRESETS, CausalMoEConfig
 from moefast.models.causal_moe.loss import CausalMoELoss, causal_moe_loss
 from moefast.models.causal_moe.output import CausalMoEOutput
-from moefast.models.inputs import Inputs, read_batch
-from moefast.models.method import Method
+from moefast.models.inputs import Inputs, feature_sizes, read_batch
+from moefast.models.method import Method, SearchSpace
 from moefast.nn.edge_masker import EdgeMasker, Subgraphs
 from moefast.nn.gate import EntmaxGate
 from moefast.nn.gin import GroupedGIN
@@ -46,6 +47,9 @@ class CausalMoE(Method):
     """
 
     Config = CausalMoEConfig
+    presets = PRESETS
+    search_space: ClassVar[SearchSpace] = {"keep_rate": (0.1, 0.9)}
+    static = True
     uniform_routing: Tensor
 
     def __init__(
@@ -80,9 +84,9 @@ class CausalMoE(Method):
                 "gate_features 'full' (of the recipe 'paper') need"
             )
         check_at_least(1, num_environments=num_environments)
-        self.in_channels = _features("in_channels", in_channels)
+        self.in_channels = feature_sizes("in_channels", in_channels)
         self.edge_channels = (
-            None if edge_channels is None else _features("edge_channels", edge_channels)
+            None if edge_channels is None else feature_sizes("edge_channels", edge_channels)
         )
 
         experts, width = num_experts, hidden_channels
@@ -111,9 +115,9 @@ class CausalMoE(Method):
         self._gate_only = False
 
     @classmethod
-    def implied_options(cls, chosen: dict[str, Any], schema: Schema) -> dict[str, Any]:
+    def implied_options(cls, chosen: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
         implied: dict[str, Any] = {}
-        if schema.edges.channels is not None:
+        if dataset.schema.edges.channels is not None:
             implied["self_weight"] = 1.0
         if chosen.get("data") is not None:
             implied["eval_mask"] = "expected"  # a sample depends on how a graph is numbered
@@ -125,6 +129,10 @@ class CausalMoE(Method):
     @classmethod
     def evens_classes(cls, config: CausalMoEConfig) -> bool:
         return config.logit_adjustment
+
+    @property
+    def expert_names(self) -> list[str]:
+        return [str(k) for k in range(self.config.num_experts)]
 
     @property
     def warm_up(self) -> bool:
@@ -262,9 +270,3 @@ def _dropped_part(z: Tensor, inputs: Inputs, edge_mask: Tensor) -> Tensor:
     dropped = 1 - edge_mask
     count = inputs.pool(aggregate(dropped.new_ones(len(z), 1), inputs.plan, dropped), "sum")
     return inputs.pool(aggregate(z, inputs.plan, dropped), "sum") / count.clamp(min=1)
-
-
-def _features(name: str, channels: Any) -> int | tuple[int, ...]:
-    sizes = tuple(map(int, channels)) if isinstance(channels, Sequence) else (int(channels),)
-    check_at_least(1, **{name: min(sizes, default=0)})
-    return sizes if isinstance(channels, Sequence) else sizes[0]

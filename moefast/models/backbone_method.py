@@ -1,0 +1,124 @@
+"""What GraphMETRO and the baselines share: a backbone, its options, and GOOD's protocol."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from moefast._checks import check_at_least, check_choice, check_shape
+from moefast._options import check_options, option
+from moefast.models import tasks
+from moefast.models.inputs import Inputs, feature_sizes, read_batch
+from moefast.models.method import Method, Presets
+from moefast.nn.backbones import BACKBONES, Shape
+
+_STUDY = {  # GraphMETRO's, on synthetic shifts
+    "backbone": "gat",
+    "dropout": 0.0,
+    "pooling": "sum",
+    "passes": 1,
+    "schedule": "constant",
+    "drop_last": False,
+    "refresh_batches": 0,
+}
+
+
+@dataclass(frozen=True)
+class BackboneConfig:
+    backbone: str = option(
+        "gin-virtual", "the encoder; gcn in node tasks", choices=tuple(BACKBONES)
+    )
+    hidden_channels: int = option(300, "width of every encoder, H", minimum=1)
+    num_layers: int = option(3, "layers in every encoder", minimum=1)
+    dropout: float = option(0.5, "dropout after every layer", minimum=0)
+    pooling: str = option("mean", "readout of a graph's nodes", choices=("mean", "sum"))
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.dropout >= 1:
+            raise ValueError(f"dropout must be below 1, got {self.dropout}")
+
+
+class BackboneMethod(Method):
+    """Subclasses make their layers in `build`."""
+
+    Config: ClassVar[type] = BackboneConfig
+    presets: ClassVar[Presets] = {
+        "": {"epochs": 200, "batch_size": 32, "weight_decay": 0.0, "schedule": "step"},
+        "graph": {"drop_last": True},
+        "node": {"backbone": "gcn", "epochs": 100, "passes": 10, "schedule": "constant"},
+        "own graph": {"epochs": 100},
+        "motif": {"backbone": "gin"},
+        "cfp-motif": {"backbone": "gin"},
+        "twitter": {"lr": 1e-4, "weight_decay": 1e-4, "burn_in": 0.025},
+        "hiv": {"balance": False},
+        "dblp": _STUDY | {"hidden_channels": 64, "epochs": 100},
+        "citeseer": _STUDY | {"hidden_channels": 32, "epochs": 200},
+        "imdb-multi": _STUDY | {"hidden_channels": 128, "num_layers": 2, "epochs": 100, "lr": 1e-4},
+        "reddit-binary": _STUDY | {"hidden_channels": 128, "num_layers": 2, "epochs": 100},
+    }
+
+    def __init__(
+        self,
+        in_channels: int | Sequence[int],
+        num_classes: int,
+        *,
+        level: str = "graph",
+        edge_channels: int | Sequence[int] | None = None,
+        num_environments: int = 1,
+        task: str = "classification",
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        for name in options:
+            check_choice("option", name, [each.name for each in fields(self.Config)])
+        check_choice("level", level, self.levels)
+        check_choice("task", task, self.tasks)
+        check_at_least(2 if task == "classification" else 1, num_classes=num_classes)
+        check_at_least(1, num_environments=num_environments)
+        self.config: Any = self.Config(**({"backbone": "gcn"} if level == "node" else {}) | options)
+        self.level, self.task = level, task
+        self.num_classes, self.num_environments = num_classes, num_environments
+        self.in_channels = feature_sizes("in_channels", in_channels)
+        self.edge_channels = None
+        if edge_channels is not None and self.config.backbone.startswith("gin"):
+            self.edge_channels = feature_sizes("edge_channels", edge_channels)
+        self.build()
+
+    def build(self) -> None:
+        raise NotImplementedError
+
+    def new_backbone(self, experts: int = 1, kind: str | None = None, **changes: Any) -> nn.Module:
+        config = self.config
+        sizes = self.in_channels, config.hidden_channels, config.num_layers
+        shape = Shape(experts, *sizes, config.dropout, self.edge_channels)
+        return BACKBONES[kind or config.backbone](shape._replace(**changes))
+
+    def read(self, batch: Any) -> Inputs:
+        return read_batch(batch, self.in_channels, self.edge_channels, next(self.parameters()))
+
+    def embed(
+        self, backbone: nn.Module, inputs: Inputs, edge_weight: Tensor | None = None
+    ) -> Tensor:
+        """Each graph's or node's vector: [K, B or N, H]."""
+        h = inputs.encoded(backbone, edge_weight)
+        return h if self.level == "node" else inputs.pool(h, self.config.pooling)
+
+    def labelled_rows(self, y: Tensor, logits: Tensor, validated: bool) -> tuple[Any, Tensor]:
+        """Which rows of `logits` have a label, and those labels, checked."""
+        rows: Any = slice(None)
+        if self.level == "node":
+            check_shape("the label tensor y", y, (len(logits),), (len(logits), "T"))
+            known = ~y.isnan() if y.is_floating_point() else y >= 0
+            rows = (known if y.dim() == 1 else known.any(1)).nonzero()[:, 0]
+        return rows, tasks.read_targets(self.task, y[rows], logits.detach()[rows], validated)
+
+    def errors(self, logits: Tensor, y: Tensor) -> Tensor:
+        """The task's loss for each row of `logits` [n, C]."""
+        return tasks.errors(self.task, logits[None], y)[:, 0]
+
+
+def mean(values: Tensor) -> Tensor:
+    """0 if there are none."""
+    return values.sum() / max(values.numel(), 1)

@@ -1,0 +1,1 @@
+"""The baselines, one to a file. docs/baselines.md has their sources."""

@@ -1,0 +1,86 @@
+"""Small parts that several baselines use."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moefast._options import option
+from moefast.models.backbone_method import BackboneConfig, mean
+from moefast.models.method import Presets
+
+GOOD_COLUMNS = ("motif basis", "motif size", "sst2", "hiv scaffold", "hiv size", "webkb", "twitch")
+_NEAREST = {"cfp-motif": "motif basis", "twitter": "sst2"}
+
+
+@dataclass(frozen=True)
+class PenaltyConfig(BackboneConfig):
+    penalty_weight: float = option(1.0, "weight of the method's own term", minimum=0)
+
+
+def tuned(name: str, *values: float) -> Presets:
+    """An option's values for GOOD_COLUMNS. A dataset without one takes that of the nearest."""
+    presets = {column: {name: float(v)} for column, v in zip(GOOD_COLUMNS, values, strict=True)}
+    return presets | {dataset: presets[nearest] for dataset, nearest in _NEAREST.items()}
+
+
+def rows(names: str, table: dict[str, tuple[Any, ...]]) -> Presets:
+    """Presets from a table, whose columns are the options in `names`."""
+    return {key: dict(zip(names.split(), row, strict=True)) for key, row in table.items()}
+
+
+def reverse_gradient(x: Tensor, factor: float) -> Tensor:
+    """x itself, whose gradient is multiplied by -factor."""
+    return x.detach() - factor * (x - x.detach())
+
+
+def ramp(progress: float) -> float:
+    return 2 / (1 + math.exp(-10 * progress)) - 1
+
+
+def variance(values: Tensor) -> Tensor:
+    return values.var() if len(values) > 1 else 0 * values.sum()
+
+
+def contrastive(vectors: Tensor, positives: Tensor, compared: Tensor) -> Tensor:
+    """Minus the mean log share of a row's `positives` [B, B] among those it is `compared` with."""
+    unit = nn.functional.normalize(vectors, dim=1)
+    similarity = unit @ unit.T
+    log_share = similarity - ((similarity.exp() * compared).sum(1, keepdim=True) + 1e-12).log()
+    counts = positives.sum(1)
+    return -mean(((log_share * positives).sum(1) / counts.clamp(min=1))[counts > 0])
+
+
+def same_and_others(labels: Tensor) -> tuple[Tensor, Tensor]:
+    """[B, B]: the other rows with a row's label, and all other rows."""
+    others = ~torch.eye(len(labels), dtype=torch.bool, device=labels.device)
+    return (labels[:, None] == labels) & others, others
+
+
+def k_means(vectors: Tensor, clusters: int) -> Tensor:
+    """Each row's cluster. There are fewer if the rows are too few."""
+    from sklearn.cluster import KMeans  # slow to import
+
+    points = vectors.detach().double().cpu()
+    model = KMeans(min(clusters, len(points.unique(dim=0))), n_init=3, random_state=0)
+    return torch.from_numpy(model.fit_predict(points.numpy())).long().to(vectors.device)
+
+
+@contextmanager
+def frozen(*modules: nn.Module) -> Iterator[None]:
+    """In evaluation mode, and without gradients of their own."""
+    trained = [p for module in modules for p in module.parameters() if p.requires_grad]
+    modes = [module.training for module in modules]
+    try:
+        for module in modules:
+            module.eval().requires_grad_(False)
+        yield
+    finally:
+        for module, mode in zip(modules, modes, strict=True):
+            module.train(mode)
+        for parameter in trained:
+            parameter.requires_grad_(True)

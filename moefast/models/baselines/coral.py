@@ -1,0 +1,31 @@
+"""Deep CORAL: the environments' embeddings should have equal covariances."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from moefast.models.baselines.common import PenaltyConfig, tuned
+from moefast.models.baselines.erm import ERM, Labelled
+from moefast.models.method import SearchSpace
+
+
+class CORAL(ERM):
+    Config = PenaltyConfig
+    needs_environments = True
+    presets = tuned("penalty_weight", 1, 0.1, 1, 1, 0.01, 0.01, 0.01)
+    search_space: ClassVar[SearchSpace] = {"penalty_weight": [0.001, 0.01, 0.1, 1.0]}
+
+    def penalty(self, seen: Labelled) -> Tensor | float:
+        groups = [seen.embedding[seen.environments == each] for each in seen.environments.unique()]
+        matrices = [covariance(group) for group in groups if len(group) > 1]
+        if len(matrices) < 2:
+            return 0.0
+        # The mean squared distance over pairs is twice the variance.
+        return self.config.penalty_weight * torch.stack(matrices).var(0).mean() / 2
+
+
+def covariance(z: Tensor) -> Tensor:
+    """As in GOOD, the mean's square is subtracted once, not n times."""
+    center = z.mean(0)
+    return (z.T @ z - center.outer(center)) / (len(z) - 1)

@@ -1,0 +1,63 @@
+"""Graph stochastic attention: noisy edge weights, held near a prior unless the label needs them."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from moefast._options import option
+from moefast.models.backbone_method import BackboneConfig, mean
+from moefast.models.baselines.common import rows
+from moefast.models.baselines.erm import Loss, Output
+from moefast.models.baselines.subgraphs import EdgeMLP, SubgraphMethod
+from moefast.models.method import SearchSpace
+
+
+@dataclass(frozen=True)
+class GSATConfig(BackboneConfig):
+    info_weight: float = option(1.0, "weight of the masks' divergence from the prior", minimum=0)
+    final_prior: float = option(
+        0.7, "where the prior's fall from 0.9 ends", minimum=0.01, maximum=0.9
+    )
+    prior_interval: float = option(0.1, "share of the epochs for each fall of 0.1", minimum=1e-6)
+
+    def prior(self, epoch: int, epochs: int) -> float:
+        return max(self.final_prior, 0.9 - 0.1 * int(epoch / (self.prior_interval * epochs) + 1e-9))
+
+
+@dataclass(frozen=True)
+class MaskOutput(Output):
+    edge_mask: Tensor  # [E]
+
+
+class GSAT(SubgraphMethod):
+    Config: ClassVar[type] = GSATConfig
+    presets = rows("prior_interval final_prior", {"twitter": (0.05, 0.7), "hiv": (0.1, 0.5)})
+    search_space: ClassVar[SearchSpace] = {"final_prior": [0.5, 0.7]}
+
+    def build(self) -> None:
+        super().build()
+        self.scorer = EdgeMLP(self.config.hidden_channels)
+
+    def forward(self, batch: Any) -> MaskOutput:
+        inputs = self.read(batch)
+        mask = soft_mask(self.scorer(inputs.encoded(self.encoder), inputs.plan), self.training)
+        embedding = self.embed(self.encoder, inputs, mask[None]).squeeze(0)
+        return MaskOutput(self.head(embedding), embedding, inputs, mask)
+
+    def loss(self, out: MaskOutput, y: Tensor) -> Loss:
+        info = information(out.edge_mask, self.config.prior(self.epoch, self.epochs))
+        return Loss.of(self.labelled(out, y).losses.mean(), self.config.info_weight * info)
+
+
+def soft_mask(scores: Tensor, noisy: bool, temperature: float = 1.0) -> Tensor:
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    if not noisy:
+        return scores.sigmoid()
+    return ((scores + torch.rand_like(scores).logit(1e-7)) / temperature).sigmoid()
+
+
+def information(mask: Tensor, prior: float) -> Tensor:
+    kept, dropped = (mask / prior + 1e-6).log(), ((1 - mask) / (1 - prior) + 1e-6).log()
+    return mean(mask * kept + (1 - mask) * dropped)

@@ -1,0 +1,224 @@
+"""Learning invariance by removing spurious features: GSAT marks what matters, an infomax model
+embeds the rest, and clusters of those embeddings become a second target."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+from torch_geometric.nn import MLP
+from torch_geometric.utils import to_dense_adj
+
+from moefast._options import option
+from moefast.data.loader import Loader
+from moefast.models.backbone_method import mean
+from moefast.models.baselines.common import PenaltyConfig, frozen, k_means
+from moefast.models.baselines.erm import ERM, Loss, Output
+from moefast.models.baselines.gsat import GSAT
+from moefast.models.baselines.subgraphs import ranks_in_graphs, subgraph, touched_nodes
+from moefast.models.inputs import Inputs
+from moefast.models.method import Presets, SearchSpace
+from moefast.ops._plan import GraphPlan, edge_graphs, edge_index_of
+
+TELEPORT, SMALLEST_DIFFUSED = 0.2, 1e-4
+INFOMAX_WIDTH, INFOMAX_SHARE = 64, 0.6  # of the epochs
+GAMMA = 0.9
+
+
+@dataclass(frozen=True)
+class LIRSConfig(PenaltyConfig):
+    removed_edges: int = option(8, "top edges of GSAT's that are tried for their effect", minimum=1)
+    least_effect: float = option(0.2, "fall of the label's probability that marks them", minimum=0)
+    true_marks: bool = option(False, "mark the true motif instead, which no other method sees")
+    clusters: int = option(3, "clusters in each class", minimum=1)
+
+
+class LIRS(ERM):
+    Config = LIRSConfig
+    levels, tasks = ("graph",), ("classification",)
+    presets: ClassVar[Presets] = {
+        "": {"backbone": "gin", "num_layers": 4, "hidden_channels": 128, "penalty_weight": 0.1}
+        | {
+            "epochs": 100,
+            "batch_size": 64,
+            "lr": 1e-3,
+            "weight_decay": 5e-6,
+            "schedule": "constant",
+        },
+        "motif": {"dropout": 0.0},
+        "motif basis": {"burn_in": 0.5},
+        "cfp-motif": {"dropout": 0.0, "burn_in": 0.5},
+        "hiv scaffold": {"backbone": "gin-virtual", "dropout": 0.0},
+    }
+    search_space: ClassVar[SearchSpace] = {
+        "penalty_weight": [0.01, 0.1, 0.5],
+        "removed_edges": [4, 8, 12],
+        "least_effect": [0.1, 0.2, 0.3],
+    }
+
+    def build(self) -> None:
+        config, width = self.config, self.config.hidden_channels
+        backbone = {
+            name: getattr(config, name)
+            for name in ("backbone", "hidden_channels", "num_layers", "dropout")
+        }
+        self.marker = GSAT(
+            self.in_channels, self.num_classes, edge_channels=self.edge_channels, **backbone
+        )
+        view = {
+            "kind": "gin",
+            "width": INFOMAX_WIDTH,
+            "layers": 4,
+            "dropout": 0.0,
+            "edge_channels": None,
+        }
+        self.infomax = Infomax(self.new_backbone(**view), self.new_backbone(**view))  # type: ignore[arg-type]
+        self.encoder = self.new_backbone()
+        self.head = MLP([width] * 3 + [self.num_classes], norm=None)
+        # The released code leaves this head out of its optimiser.
+        self.cluster_head = MLP([width] * 3 + [config.clusters], norm=None).requires_grad_(False)
+        self.marks: dict[int, Tensor] = {}  # these two by the dataset's row
+        self.targets: Tensor | None = None
+
+    def lead_epochs(self, epochs: int) -> int:
+        return math.ceil(INFOMAX_SHARE * epochs) + (0 if self.config.true_marks else epochs)
+
+    def start_epoch(self, epoch: int, epochs: int) -> str:
+        super().start_epoch(epoch, epochs)
+        self.marker.start_epoch(epoch + self.lead_epochs(epochs), epochs)
+        return self._stage
+
+    @property
+    def _stage(self) -> str:
+        return (
+            ""
+            if self.epoch >= 0
+            else "GSAT"
+            if self.epoch < -math.ceil(INFOMAX_SHARE * self.epochs)
+            else "infomax"
+        )
+
+    def forward(self, batch: Any) -> Any:
+        if self._stage == "infomax":
+            return self.infomax(self.read(batch))
+        return self.marker(batch) if self._stage else super().forward(batch)
+
+    def training_loss(self, batch: Any, phase: int = 0) -> Loss:
+        if self._stage == "infomax":
+            marked = torch.cat([self.marks[row] for row in batch.index.tolist()])
+            return Loss.of(self.infomax.loss(self.read(batch), marked))
+        return self.marker.training_loss(batch) if self._stage else super().training_loss(batch)
+
+    def loss(self, out: Output, y: Tensor) -> Loss:
+        risk = self.labelled(out, y).losses.mean()
+        if self.targets is None:
+            return Loss.of(risk)
+        errors = -self.targets[out._inputs.index] * self.cluster_head(out.embedding).log_softmax(1)
+        return Loss.of(risk, self.config.penalty_weight * errors.sum(1).mean())
+
+    def prepare_epoch(self, loader: Loader, train: Tensor, val: Tensor) -> Tensor:
+        if self._stage == "infomax" and not self.marks:
+            for batch in loader.batches(train, 128):
+                assert batch.index is not None
+                sizes = loader.sizes[batch.index.cpu(), 0].tolist()
+                self.marks |= zip(
+                    batch.index.tolist(), self._marked(loader, batch).split(sizes), strict=True
+                )
+        if not self._stage and self.targets is None:
+            with frozen(self.infomax):
+                vectors = torch.cat(
+                    [self.infomax(self.read(b)) for b in loader.batches(train, 128)]
+                )
+            y, rows = loader.graphs.y, train.to(vectors.device)
+            self.targets = vectors.new_zeros(len(y), self.config.clusters)
+            for label in y[rows].unique():
+                own = y[rows] == label
+                self.targets[rows[own]] = weighted_targets(vectors[own], self.config.clusters)
+        return train
+
+    def _marked(self, loader: Loader, batch: Any) -> Tensor:
+        """The nodes that seem to decide their graph's label."""
+        plan = (inputs := self.read(batch)).plan
+        if self.config.true_marks:
+            if (truth := loader.graphs.edge_gt) is None:
+                raise ValueError("--true-marks needs data with true motifs")
+            return touched_nodes(plan, truth[loader.graphs.edges_of(batch.index)[0]].bool())
+        with frozen(self.marker):
+            whole = self.marker(batch)
+            top = ranks_in_graphs(whole.edge_mask, edge_graphs(plan)) < self.config.removed_edges
+            rest = subgraph(inputs, ~top, torch.ones_like(batch.batch, dtype=torch.bool))
+            without = self.marker(
+                replace(batch, edge_index=edge_index_of(rest.plan), edge_attr=rest.edge_attr)
+            )
+        fall = (whole.logits.softmax(1) - without.logits.softmax(1)).gather(1, batch.y[:, None])[
+            :, 0
+        ]
+        return touched_nodes(plan, top & (fall >= self.config.least_effect)[edge_graphs(plan)])
+
+
+class Infomax(nn.Module):
+    """Two views of a batch: as it is, and after diffusion."""
+
+    def __init__(self, plain: nn.Module, diffused: nn.Module) -> None:
+        super().__init__()
+        self.views = nn.ModuleList([plain, diffused])
+        self.projections = nn.ModuleList(
+            MLP([INFOMAX_WIDTH] * 4, norm=None, plain_last=False) for _ in range(2)
+        )
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        (_, first), (_, second) = self._encode(inputs)
+        return first + second
+
+    def loss(self, inputs: Inputs, marked: Tensor) -> Tensor:
+        (h1, g1), (h2, g2) = self._encode(inputs)
+        own = (
+            torch.arange(inputs.num_graphs, device=marked.device)[:, None]
+            == inputs.plan._node_graph
+        )
+        return sum(jensen_shannon(x, own & ~marked) for x in (g1 @ h2.T, g2 @ h1.T)) / 2  # type: ignore[return-value]
+
+    def _encode(self, inputs: Inputs) -> list[list[Tensor]]:
+        found = []
+        for view, plan in zip(self.views, (inputs.plan, diffused(inputs.plan)), strict=True):
+            h = view(inputs.x, plan)
+            vectors = h.squeeze(0), inputs.pool(h, "sum").squeeze(0)
+            found.append([v + mlp(v) for v, mlp in zip(vectors, self.projections, strict=True)])
+        return found
+
+
+def jensen_shannon(scores: Tensor, positive: Tensor) -> Tensor:
+    return mean(softplus(-scores[positive])) + mean(softplus(scores[~positive])) - 2 * math.log(2)
+
+
+def diffused(plan: GraphPlan) -> GraphPlan:
+    """The edges of each graph's personalised PageRank matrix."""
+    graph = plan._node_graph.long()
+    adjacency = to_dense_adj(edge_index_of(plan), graph, batch_size=plan.num_graphs).float()
+    identity = torch.eye(adjacency.size(1), device=plan.device)
+    scale = (adjacency + identity).sum(2, keepdim=True).rsqrt()
+    walk = (1 - TELEPORT) * scale * (adjacency + identity) * scale.mT
+    owner, *ends = (TELEPORT * (identity - walk).inverse() > SMALLEST_DIFFUSED).nonzero().T
+    edge_index = torch.stack(ends) + plan._node_ptr[owner]
+    real = edge_index[0] < plan._node_ptr[owner + 1]  # the matrices are padded
+    return GraphPlan(edge_index[:, real], plan.num_nodes, graph, plan.num_graphs, check=False)
+
+
+def cluster_weight(share: Tensor) -> Tensor:
+    return (1 - share**GAMMA) / GAMMA
+
+
+def weighted_targets(vectors: Tensor, clusters: int) -> Tensor:
+    """For one class: each graph's cluster probabilities, times a weight that favours rare ones."""
+    from sklearn.calibration import CalibratedClassifierCV  # slow to import
+    from sklearn.svm import LinearSVC
+
+    found = k_means(vectors, clusters)
+    counts, targets = found.bincount(), nn.functional.one_hot(found, clusters).to(vectors)
+    if len(counts) > 1 and counts.min() >= 3:  # else there are too few to calibrate on
+        points = ((vectors - vectors.mean(0)) / vectors.std(0).clamp(min=1e-6)).cpu().numpy()
+        model = CalibratedClassifierCV(LinearSVC(dual=False), cv=3).fit(points, found.cpu().numpy())
+        targets[:, : len(counts)] = torch.from_numpy(model.predict_proba(points)).to(targets)
+    return targets * cluster_weight(counts[found] / len(found))[:, None]

@@ -1,0 +1,143 @@
+"""Scoring a batch's edges, and cutting subgraphs by those scores."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from moefast.models.baselines.erm import ERM, Output
+from moefast.models.inputs import Inputs
+from moefast.models.method import Presets
+from moefast.nn.linear import GroupedLinear, linear_parameter
+from moefast.nn.norm import EPSILON, GroupedBatchNorm
+from moefast.ops._activate import Activation
+from moefast.ops._linear import dense_linear
+from moefast.ops._plan import GraphPlan, edge_counts, edge_graphs, edge_index_of
+from moefast.ops._pool import scatter_rows
+from moefast.ops._random import new_seeds
+
+SCORER_DROPOUT = 0.5
+
+
+class SubgraphMethod(ERM):
+    levels = ("graph",)
+    presets: ClassVar[Presets] = {"hiv": {"lr": 1e-4, "weight_decay": 1e-4}}  # LECI's protocol
+
+
+class EdgeLinear(nn.Module):
+    """A linear layer on [h_source; h_target], applied to the nodes: [1, N, H] -> [E, out]."""
+
+    def __init__(self, width: int, out_channels: int, bias: bool = True) -> None:
+        super().__init__()
+        self.weight = linear_parameter(2 * width, 2, 1, out_channels, width)
+        self.bias = linear_parameter(2 * width, out_channels) if bias else None
+
+    def forward(self, h: Tensor, plan: GraphPlan) -> Tensor:
+        sent, received = (dense_linear(h, weight).squeeze(0) for weight in self.weight)
+        source, target = edge_index_of(plan)
+        total = sent.index_select(0, source).add_(received.index_select(0, target))
+        return total if self.bias is None else total + self.bias
+
+
+class EdgeMLP(nn.Module):
+    """GSAT's scorer, [1, N, H] -> [E], normalised over each graph's edges or over the batch's."""
+
+    def __init__(self, width: int, batch_norm: bool = False) -> None:
+        super().__init__()
+        self.first = EdgeLinear(width, 4 * width, bias=False)
+        self.layers = nn.ModuleList(
+            [GroupedLinear(1, 4 * width, width), GroupedLinear(1, width, 1)]
+        )
+        widths = (4 * width, width) if batch_norm else ()
+        self.norms = nn.ModuleList(GroupedBatchNorm(1, each, SCORER_DROPOUT) for each in widths)
+
+    def forward(self, h: Tensor, plan: GraphPlan) -> Tensor:
+        z, norms = self.first(h, plan)[None], self.norms
+        for depth, layer in enumerate(self.layers):
+            seed = new_seeds(1, plan.device)[0] if self.training else None
+            rate = SCORER_DROPOUT * self.training
+            z = layer(
+                norms[depth](z, seed)
+                if norms
+                else Activation(instance_norm(z, plan), seed=seed, dropout=rate)
+            )
+        return z.flatten()
+
+
+def instance_norm(z: Tensor, plan: GraphPlan) -> Tensor:
+    graph = edge_graphs(plan).long()
+    z = z.squeeze(0)
+    centered = z - graph_means(z, plan).index_select(0, graph)
+    scale = (graph_means(centered.square(), plan) + EPSILON).rsqrt()
+    return (centered * scale.index_select(0, graph))[None]
+
+
+def graph_means(on_edges: Tensor, plan: GraphPlan) -> Tensor:
+    """[E, F] -> [B, F]."""
+    return scatter_rows(on_edges[None], edge_graphs(plan), plan.num_graphs, "mean").squeeze(0)
+
+
+def ranks_in_graphs(scores: Tensor, graph: Tensor) -> Tensor:
+    """Each item's place among those of its graph, by falling score and from 0."""
+    order = scores.detach().argsort(descending=True, stable=True)
+    graphs, by_graph = graph[order].sort(stable=True)
+    places = torch.arange(len(graph), device=graph.device) - torch.searchsorted(graphs, graphs)
+    return torch.empty_like(order).scatter_(0, order[by_graph], places)
+
+
+def top_share(scores: Tensor, plan: GraphPlan, share: float) -> Tensor:
+    """Whether each edge is among the best `share` of its graph's, rounded up."""
+    graph = edge_graphs(plan)
+    return (
+        ranks_in_graphs(scores, graph) < (share * edge_counts(plan).double() - 1e-9).ceil()[graph]
+    )
+
+
+def touched_nodes(plan: GraphPlan, edges: Tensor) -> Tensor:
+    touched = torch.zeros(plan.num_nodes, dtype=torch.bool, device=plan.device)
+    return touched.index_fill_(0, edge_index_of(plan)[:, edges].flatten(), True)
+
+
+def subgraph(inputs: Inputs, edges: Tensor, nodes: Tensor | None = None) -> Inputs:
+    """The edges of a mask, on `nodes` or else on the nodes that they touch."""
+    plan = inputs.plan
+    nodes = touched_nodes(plan, edges) if nodes is None else nodes
+    edge_index = (nodes.cumsum(0) - 1)[edge_index_of(plan)[:, edges]]
+    graph = plan._node_graph[nodes]
+    plan = GraphPlan(edge_index, len(graph), graph, plan.num_graphs, check=False)
+    edge_attr = None if inputs.edge_attr is None else inputs.edge_attr[edges]
+    return replace(inputs, x=inputs.x[nodes], edge_attr=edge_attr, plan=plan)
+
+
+@dataclass(frozen=True)
+class SplitOutput(Output):
+    causal: Tensor  # [E], whether an edge is in the causal part
+    scores: Tensor  # [E]
+    encoded: Inputs  # the batch, with the nodes' embeddings as x
+    part: Inputs  # its causal part
+
+
+class SplitMethod(SubgraphMethod):
+    """DIR's and CIGA's model: the best edges form a causal part, and the rest a spurious one."""
+
+    def build(self) -> None:
+        width = self.config.hidden_channels
+        self.encoder = self.new_backbone(layers=max(self.config.num_layers - 1, 1), dropout=0.0)
+        self.scorer = EdgeLinear(width, 1)
+        kind = self.config.backbone.removesuffix("-virtual")
+        self.last_layer = self.new_backbone(kind=kind, in_channels=width, layers=1)
+        self.head = nn.Linear(width, self.num_classes)
+        self.spurious_head = nn.Linear(width, self.num_classes)
+
+    def forward(self, batch: Any) -> SplitOutput:
+        h = (inputs := self.read(batch)).encoded(self.encoder)
+        scores, encoded = self.scorer(h, inputs.plan)[:, 0], replace(inputs, x=h.squeeze(0))
+        causal = top_share(scores, inputs.plan, self.config.keep_rate)
+        part = subgraph(encoded, causal)
+        z = self.embed(self.last_layer, part, scores[None, causal].sigmoid()).squeeze(0)
+        return SplitOutput(self.head(z), z, inputs, causal, scores, encoded, part)
+
+    def spurious_embedding(self, out: SplitOutput) -> Tensor:
+        weights = (-out.scores[None, ~out.causal]).sigmoid()
+        return self.embed(self.last_layer, subgraph(out.encoded, ~out.causal), weights).squeeze(0)

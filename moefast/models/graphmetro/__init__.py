@@ -1,0 +1,1 @@
+"""GraphMETRO: a mixture of experts that each undo one kind of shift."""

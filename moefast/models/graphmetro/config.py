@@ -1,0 +1,47 @@
+from dataclasses import dataclass
+from typing import Any
+
+from moefast._options import option
+from moefast.models.method import merged
+from moefast.models.shift_options import STUDY_PRESETS, ShiftConfig
+
+# A recipe fills the options that are left as None.
+RECIPES: dict[str, dict[str, Any]] = {
+    "paper": {"alignment_weight": 1.0, "identity": True},
+    "released": {"alignment_weight": 0.0, "identity": False},
+}
+
+PRESETS = merged(
+    STUDY_PRESETS,
+    {
+        "": {"schedule": "constant", "passes": 1, "drop_last": False, "refresh_batches": 0},
+        "own node": {"epochs": 200, "classifier_lr": 1e-3},
+        "own graph": {"epochs": 30, "classifier_lr": 1e-3},
+        "webkb": {"lr": 1e-2},
+        "twitch": {"lr": 1e-2},
+        "twitter": {"lr": 1e-3, "weight_decay": 0.0, "burn_in": 0.0},
+        **{name: {"classifier_lr": 1e-3} for name in ("dblp", "citeseer", "reddit-binary")},
+        "twitch released": {"hidden_channels": 128, "epochs": 300},
+        "twitter released": {"epochs": 100},
+        "sst2 released": {"epochs": 20},
+        "imdb-multi released": {"epochs": 200},
+    },
+)
+
+
+@dataclass(frozen=True)
+class GraphMETROConfig(ShiftConfig):
+    recipe: str = option("paper", "the authors' paper or their code", choices=tuple(RECIPES))
+    shared_encoder: bool = option(False, "experts are small corrections of the reference")
+    aggregation: str = option("sum", "the weighted sum, or the top expert", choices=("sum", "max"))
+    alignment_weight: float = option(None, "weight of the alignment term", minimum=0)
+    positive_weight: float = option(4.0, "weight of the gate's positive targets", minimum=0)
+    draws: int = option(3, "compositions in a step", minimum=1)
+    classifier_lr: float = option(1e-4, "the classifier's own rate", minimum=0)
+    gate_warm_up: int = option(0, "first epochs that train the gate alone", minimum=0)
+
+    def __post_init__(self) -> None:
+        for name, value in RECIPES.get(self.recipe, {}).items():
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, value)
+        super().__post_init__()

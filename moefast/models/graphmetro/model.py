@@ -1,0 +1,177 @@
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from moefast.data.graphs import Dataset, GraphBatch
+from moefast.data.schema import LEVELS
+from moefast.models.backbone_method import BackboneMethod, mean
+from moefast.models.graphmetro.config import PRESETS, GraphMETROConfig
+from moefast.models.inputs import Inputs
+from moefast.models.method import SearchSpace
+from moefast.models.shift_options import implied_transforms
+from moefast.nn.linear import linear_parameter
+from moefast.ops._kernel_op import widen
+from moefast.ops._linear import linear
+from moefast.transforms import IDENTITY, as_batch, members
+
+
+@dataclass(frozen=True)
+class GraphMETROOutput:
+    """A row is a graph or a node. Expert 0 is the reference."""
+
+    logits: Tensor  # [n, C]
+    gate: Tensor  # [n, K + 1], the mixing weights
+    gate_logits: Tensor  # [n, K + 1]; a sigmoid gives the probability of each kind of shift
+    expert_embeddings: Tensor  # [K + 1, n, H]
+    _batch: Any
+
+
+class GraphMETROLoss(NamedTuple):
+    total: Tensor
+    task: Tensor
+    gate: Tensor
+    alignment: Tensor
+
+
+class GraphMETRO(BackboneMethod):
+    """A gate that recognises kinds of shift, and for each an expert that learns to undo it.
+
+    Args:
+        in_channels: the number of float node features, or each categorical column's size.
+        num_classes: at least 2; for the other tasks, the number of targets.
+        level: "graph" or "node". A node whose label is negative or NaN is left out of the loss.
+        edge_channels, task: as for `CausalMoE`.
+        **options: see docs/graphmetro.md.
+
+    Example:
+        >>> model = GraphMETRO(in_channels=768, num_classes=3)
+        >>> model.training_loss(batch).total.backward()
+        >>> out = model.eval()(batch)  # .logits, .gate, .gate_logits, .expert_embeddings
+    """
+
+    Config = GraphMETROConfig
+    levels = LEVELS
+    presets = PRESETS
+    search_space: ClassVar[SearchSpace] = {"alignment_weight": [0.1, 1.0, 10.0]}
+
+    def build(self) -> None:
+        width, shifts = self.config.hidden_channels, len(self.config.transforms)
+        self.reference = self.new_backbone()  # apart, since it also runs alone
+        # The gate's encoder, and then the other experts: all read the same batch.
+        self.group = self.new_backbone(1 if self.config.shared_encoder else 1 + shifts)
+        self.corrections = nn.ParameterList(
+            linear_parameter(width, shifts, width, width)
+            for _ in range(2 * self.config.shared_encoder)
+        )
+        self.gate_head, self.classifier = self._head(1 + shifts), self._head(self.num_classes)
+
+    def _head(self, outputs: int) -> nn.Module:
+        layer = nn.Linear(self.config.hidden_channels, outputs)
+        rectified = (self.config.recipe, self.config.backbone) == ("released", "gat")
+        return nn.Sequential(layer, nn.PReLU()) if rectified else layer
+
+    @classmethod
+    def implied_options(cls, chosen: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
+        return implied_transforms(chosen, dataset)
+
+    @property
+    def expert_names(self) -> list[str]:
+        return [IDENTITY, *self.config.transforms]
+
+    def forward(self, batch: Any) -> GraphMETROOutput:
+        gate_logits, embeddings = self._encode(self.read(batch))
+        gate, mixed = self._mix(gate_logits, embeddings)
+        return GraphMETROOutput(
+            self.classifier(mixed), gate, gate_logits, torch.stack(embeddings), batch
+        )
+
+    def loss(self, out: GraphMETROOutput, y: Tensor) -> GraphMETROLoss:
+        """As `training_loss`, which spares the other experts' pass over the unchanged batch."""
+        return self._shifted_loss(out._batch, y, out.expert_embeddings[0])
+
+    def training_loss(self, batch: Any, phase: int = 0) -> GraphMETROLoss:
+        aligns = self.config.alignment_weight and not self._gate_only
+        target = self.embed(self.reference, self.read(batch))[0] if aligns else None
+        return self._shifted_loss(batch, batch.y, target)
+
+    def own_rates(self) -> dict[str, float]:
+        return {"classifier": self.config.classifier_lr}
+
+    def start_epoch(self, epoch: int, epochs: int) -> str:
+        super().start_epoch(epoch, epochs)
+        return "gate only" if self._gate_only else ""
+
+    def lead_epochs(self, epochs: int) -> int:
+        return self.config.gate_warm_up
+
+    def diagnostics(self, out: GraphMETROOutput) -> dict[str, Tensor]:
+        return {"load": out.gate}
+
+    def gate_target(self, composition: str) -> Tensor:
+        present = members(composition) or [IDENTITY]
+        return next(self.parameters()).new_tensor([name in present for name in self.expert_names])
+
+    @property
+    def _gate_only(self) -> bool:
+        return self.epoch < 0
+
+    def _encode(self, inputs: Inputs) -> tuple[Tensor, list[Tensor]]:
+        reference = self.embed(self.reference, inputs)
+        gate, *others = self.embed(self.group, inputs).unbind()
+        if self.config.shared_encoder:
+            first, second = self.corrections
+            others = list((reference + linear(linear(reference, first).sigmoid(), second)).unbind())
+        return widen(self.gate_head(gate)), [reference.squeeze(0), *others]
+
+    def _mix(self, gate_logits: Tensor, embeddings: list[Tensor]) -> tuple[Tensor, Tensor]:
+        gate = gate_logits.detach().softmax(1)  # the gate learns from its own term alone
+        if self.config.aggregation == "max":
+            gate = torch.zeros_like(gate).scatter_(1, gate_logits.argmax(1, keepdim=True), 1)
+        mixed = gate[:, :1] * embeddings[0]
+        for k in range(1, len(embeddings)):
+            mixed.addcmul_(gate[:, k : k + 1], embeddings[k])
+        return gate, mixed
+
+    def _shifted_loss(self, batch: Any, y: Tensor, target: Tensor | None) -> GraphMETROLoss:
+        """`target` is the reference's view of the unchanged batch."""
+        batch = as_batch(batch)
+        rows = len(batch.x) if self.level == "node" else batch.num_graphs
+        if not isinstance(y, Tensor) or y.shape[:1] != (rows,):
+            raise ValueError(
+                f"y must be a tensor with a label for each of the {rows} {self.level}s"
+            )
+        batch = replace(batch, y=y, per_node=self.level == "node")
+        terms = next(self.parameters()).new_zeros(3)
+        for _ in range(self.config.draws):
+            composition, shifted = self.config.draw(batch)
+            if len(shifted.x) > 1:  # one row has no statistics
+                terms = terms + self._terms(composition, shifted, target)
+        task, gate, alignment = terms / self.config.draws
+        alignment = self.config.alignment_weight * alignment
+        return GraphMETROLoss(task + gate + alignment, task, gate, alignment)
+
+    def _terms(self, composition: str, shifted: GraphBatch, target: Tensor | None) -> Tensor:
+        inputs = self.read(shifted)
+        gate_logits, embeddings = self._encode(inputs)
+        gate = nn.functional.binary_cross_entropy_with_logits(
+            gate_logits,
+            self.gate_target(composition).expand_as(gate_logits),
+            pos_weight=gate_logits.new_tensor(self.config.positive_weight),
+        )
+        alignment = nothing = torch.zeros_like(gate)
+        if self._gate_only:
+            return torch.stack([nothing, gate, nothing])
+        mixed = self._mix(gate_logits, embeddings)[1]
+        logits = self.classifier(mixed)
+        rows, y = self.labelled_rows(shifted.y, logits, inputs.validated)
+        if target is not None:
+            moved = self.level == "node" and len(mixed) < len(target)
+            alignment = distance(mixed, target[shifted.kept] if moved else target)
+        return torch.stack([mean(self.errors(logits[rows], y)), gate, alignment])
+
+
+def distance(embeddings: Tensor, target: Tensor) -> Tensor:
+    """The Frobenius norm of the difference of [..., n, H], over n. Row by row it rounds less."""
+    return (embeddings - target).norm(dim=-1).norm(dim=-1) / target.size(0)

@@ -1,0 +1,233 @@
+"""The encoders of the GOOD benchmark and of GraphMETRO, K at a time.
+
+Each is called as `(x [N, F], plan, edge_attr, edge_weight [K, E])`, and returns [K, N, H]. Linear
+layers ahead of a BatchNorm have no bias, since it would cancel.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from moefast.nn.gin import Features, edge_encoder_for, encoded_edges
+from moefast.nn.heads import by_head, head_scores
+from moefast.nn.linear import GroupedEmbedding, linear_parameter
+from moefast.nn.mlp import NormedLayer
+from moefast.nn.norm import GroupedBatchNorm
+from moefast.ops import aggregate, attention, pool
+from moefast.ops._activate import Activation, activate
+from moefast.ops._aggregate import masked_aggregate
+from moefast.ops._linear import linear
+from moefast.ops._plan import GraphPlan, derived, self_loops, with_self_loops
+
+GAT_HEADS = 2
+INITIAL_SLOPE = 0.25  # PReLU's
+
+
+class Shape(NamedTuple):
+    experts: int
+    in_channels: Features
+    width: int
+    layers: int
+    dropout: float
+    edge_channels: Features | None = None  # read by GIN alone
+    rectified_gin: bool = False  # messages pass a ReLU, and epsilon is learned
+
+
+class Backbone(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.embedding, first = None, shape.in_channels
+        if not isinstance(first, int):
+            self.embedding, first = GroupedEmbedding(shape.experts, first, shape.width), shape.width
+        self.widths = [first] + [shape.width] * (shape.layers - 1)  # of the layers' inputs
+
+    def embedded(self, x: Tensor) -> Tensor:
+        return x[None] if self.embedding is None else self.embedding(x[None])
+
+
+def without_relu(h: Activation) -> Tensor:
+    return activate(h, h.x.new_ones(len(h.x)))
+
+
+class GINLayer(nn.Module):
+    def __init__(self, shape: Shape, in_channels: int) -> None:
+        super().__init__()
+        experts, hidden = shape.experts, 2 * shape.width
+        self.edge_encoder = edge_encoder_for(experts, shape.edge_channels, in_channels)
+        self.eps = nn.Parameter(torch.zeros(experts)) if shape.rectified_gin else None
+        self.weight = linear_parameter(in_channels, experts, hidden, in_channels)
+        self.norm = GroupedBatchNorm(experts, hidden, 0.0)
+        self.second = NormedLayer(experts, hidden, shape.width, shape.dropout)
+
+    def forward(
+        self,
+        h: Tensor | Activation,
+        plan: GraphPlan,
+        edge_attr: Tensor | None,
+        edge_weight: Tensor | None,
+        virtual: Tensor | None,  # [K, 1 or B, F], added to its graph's nodes
+    ) -> Activation:
+        own = self.weight.new_ones(len(self.weight)) if self.eps is None else 1 + self.eps
+        rectifies = self.eps is not None and (isinstance(h, Tensor) or virtual is not None)
+        # Sums commute with the first product, which then sees a sparse input or needs no gradient.
+        wide = edge_weight is not None and self.weight.size(2) >= self.weight.size(1) // 2
+        if self.edge_encoder is None and not rectifies and (isinstance(h, Activation) or wide):
+            total = aggregate(self._projected(h, plan, virtual), plan, edge_weight, own)
+            return self.second(self.norm.drawn(total))
+
+        x = activate(h)
+        if virtual is not None:
+            x = x + (virtual if virtual.size(1) == 1 else virtual[:, plan._node_graph])
+        if self.edge_encoder is None and rectifies:
+            total = aggregate(x.relu().squeeze(0), plan, edge_weight) + own[:, None, None] * x
+        else:
+            attr, kind = encoded_edges(self.edge_encoder, edge_attr)
+            if len(x) == 1 and attr is None and edge_weight is None:
+                own = own[:1]  # all experts sum the same
+            total = masked_aggregate(x.squeeze(0), plan, edge_weight, own, attr, None, "sum", kind)
+        return self.second(self.norm.drawn(linear(total, self.weight)))
+
+    def _projected(self, h: Tensor | Activation, plan: GraphPlan, virtual: Tensor | None) -> Tensor:
+        if virtual is None:
+            return linear(h, self.weight)
+        offsets = self.weight @ virtual.mT  # [K, out, 1 or B]
+        if offsets.size(2) == 1:
+            return linear(h, self.weight, offsets[..., 0])
+        # As a product, handing each node its graph's offset needs no scatter on the way back.
+        member = plan._node_graph[:, None] == torch.arange(plan.num_graphs, device=plan.device)
+        return linear(h, self.weight).add_(linear(member[None].to(offsets.dtype), offsets))
+
+
+class GIN(Backbone):
+    def __init__(self, shape: Shape, virtual_node: bool = False) -> None:
+        super().__init__(shape)
+        experts, width = shape.experts, shape.width
+        self.layers = nn.ModuleList(GINLayer(shape, each) for each in self.widths)
+        self.virtual = self.virtual_mlp = None
+        if virtual_node and shape.layers > 1:
+            self.virtual = nn.Parameter(torch.randn(experts, 1, width))
+        if virtual_node and shape.layers > 2:
+            self.virtual_mlp = nn.Sequential(
+                NormedLayer(experts, width, 2 * width, 0.0),
+                NormedLayer(experts, 2 * width, width, shape.dropout),
+            )
+
+    def forward(
+        self,
+        x: Tensor,
+        plan: GraphPlan,
+        edge_attr: Tensor | None = None,
+        edge_weight: Tensor | None = None,
+    ) -> Tensor:
+        h: Any = self.embedded(x)
+        virtual: Tensor | None = self.virtual
+        for depth, layer in enumerate(self.layers):
+            if depth > 1 and self.virtual_mlp is not None and virtual is not None:
+                virtual = activate(self.virtual_mlp(virtual + pool(activate(h), plan, "sum")))
+            h = layer(h, plan, edge_attr, edge_weight, virtual if depth else None)
+        return without_relu(h)
+
+
+class VirtualGIN(GIN):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape, virtual_node=True)
+
+
+class GCN(Backbone):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        experts, width = shape.experts, shape.width
+        self.weights = nn.ParameterList(_glorot(experts, width, each) for each in self.widths)
+        self.norms = nn.ModuleList(
+            GroupedBatchNorm(experts, width, shape.dropout) for _ in self.widths
+        )
+
+    def forward(
+        self,
+        x: Tensor,
+        plan: GraphPlan,
+        edge_attr: Tensor | None = None,
+        edge_weight: Tensor | None = None,
+    ) -> Tensor:
+        h: Any = self.embedded(x)
+        for depth, norm in enumerate(self.norms):
+            h = norm.drawn(self.convolve(depth, h, plan, edge_weight))  # type: ignore[operator]
+        return without_relu(h)
+
+    def convolve(
+        self, depth: int, h: Tensor | Activation, plan: GraphPlan, edge_weight: Tensor | None = None
+    ) -> Tensor:
+        weight, looped = self.weights[depth], with_self_loops(plan)
+
+        def normalisation(experts: int) -> Tensor:
+            scale = looped._in_ptr.diff().to(weight.dtype).rsqrt()
+            return (scale[looped._source] * scale[looped._target]).repeat(experts, 1)
+
+        # An input that the experts share is summed once, unless its zeros are worth more.
+        sum_first = isinstance(h, Tensor) and h.size(2) <= weight.size(1) and edge_weight is None
+        h = activate(h) if sum_first else linear(h, weight)
+        factors = derived(looped, (len(h), weight.dtype), lambda: normalisation(len(h)))
+        if edge_weight is not None:
+            factors = factors * _with_loops(edge_weight, plan)
+        total = aggregate(h, looped, factors)
+        return linear(total, weight) if sum_first else total
+
+
+class GAT(Backbone):
+    """A linear layer and then the convolutions, each ahead of BatchNorm and PReLU."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        experts, width, layers = shape.experts, shape.width, range(shape.layers)
+        self.first = linear_parameter(self.widths[0], experts, width, self.widths[0])
+        self.weights = nn.ParameterList(_glorot(experts, GAT_HEADS * width, width) for _ in layers)
+        # For the sources, and for the targets.
+        self.scorers = nn.ParameterList(_glorot(2, experts, GAT_HEADS, width) for _ in layers)
+        self.norms = nn.ModuleList(
+            GroupedBatchNorm(experts, width, shape.dropout) for _ in range(shape.layers + 1)
+        )
+        self.slopes = nn.Parameter(torch.full((shape.layers + 1, experts), INITIAL_SLOPE))
+
+    def forward(
+        self,
+        x: Tensor,
+        plan: GraphPlan,
+        edge_attr: Tensor | None = None,
+        edge_weight: Tensor | None = None,
+    ) -> Tensor:
+        h, looped = self.embedded(x), with_self_loops(plan)
+        norms: Any = self.norms
+        if len(h) == 1:  # as one wide layer, the shared input is read once
+            h = by_head(linear(h, self.first.flatten(0, 1)[None]), len(self.first))
+        else:
+            h = linear(h, self.first)
+        slopes = self.slopes.unbind()
+        h = activate(norms[0].drawn(h), slopes[0])
+        for depth, (weight, scorer) in enumerate(zip(self.weights, self.scorers, strict=True), 1):
+            h = by_head(linear(h, weight), GAT_HEADS)
+            source, target = head_scores(h, *scorer)
+            factors = attention(source, target, looped) / GAT_HEADS
+            if edge_weight is not None:
+                factors = factors * _with_loops(edge_weight, plan).repeat_interleave(GAT_HEADS, 0)
+            h = aggregate(h, looped, factors).unflatten(0, (-1, GAT_HEADS)).sum(1)
+            h = activate(norms[depth].drawn(h), slopes[depth])
+        return h
+
+
+BACKBONES: dict[str, type[Backbone]] = {
+    "gin": GIN,
+    "gin-virtual": VirtualGIN,
+    "gcn": GCN,
+    "gat": GAT,
+}
+
+
+def _glorot(*shape: int) -> nn.Parameter:
+    bound = (6 / (shape[-2] + shape[-1])) ** 0.5
+    return nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
+
+
+def _with_loops(edge_weight: Tensor, plan: GraphPlan) -> Tensor:
+    """In the order of `with_self_loops`, whose own loops weigh 1."""
+    return nn.functional.pad(edge_weight[:, ~self_loops(plan)], (0, plan.num_nodes), value=1)

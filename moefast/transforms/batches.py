@@ -1,0 +1,38 @@
+"""PyG's batches in the form that transforms take."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moefast._checks import check_shape
+from moefast.data.graphs import GraphBatch
+from moefast.ops._plan import GraphPlan
+
+
+def as_batch(batch: Any) -> GraphBatch:
+    """With its structure checked. `y` is the nodes' if it has a row for each."""
+    if isinstance(batch, GraphBatch) and batch.validated:
+        return batch
+    x, edge_index = getattr(batch, "x", None), getattr(batch, "edge_index", None)
+    if x is None or edge_index is None:
+        raise ValueError("the batch needs x and edge_index (x may be ones of shape [N, 1])")
+    check_shape("x", x, ("N", "F"))
+    graphs = getattr(batch, "batch", None), getattr(batch, "num_graphs", None)
+    plan = GraphPlan(edge_index, len(x), *graphs)
+    if (edge_attr := getattr(batch, "edge_attr", None)) is not None:
+        check_shape("edge_attr", edge_attr, (plan.num_edges,), (plan.num_edges, "D"))
+    if isinstance(batch, GraphBatch):
+        return batch
+    y: Any = getattr(batch, "y", None)
+    per_node = isinstance(y, Tensor) and y.dim() > 0 and len(y) == len(x) != plan.num_graphs
+    structure = edge_index.long(), plan._node_graph.long()
+    return GraphBatch(
+        x, *structure, y, plan.num_graphs, edge_attr, validated=False, per_node=per_node
+    )
+
+
+def graph_sizes(batch: GraphBatch) -> tuple[Tensor, Tensor]:
+    """Each graph's number of nodes, and its first node."""
+    sizes = torch.bincount(batch.batch, minlength=batch.num_graphs)
+    return sizes, sizes.cumsum(0) - sizes
