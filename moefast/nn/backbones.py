@@ -4,20 +4,21 @@ Each is called as `(x [N, F], plan, edge_attr, edge_weight [K, E])`, and returns
 layers ahead of a BatchNorm have no bias, since it would cancel.
 """
 
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from moefast.nn.gin import Features, edge_encoder_for, encoded_edges
-from moefast.nn.heads import by_head, head_scores
+from moefast.nn.heads import by_head
 from moefast.nn.linear import GroupedEmbedding, linear_parameter
 from moefast.nn.mlp import NormedLayer
 from moefast.nn.norm import GroupedBatchNorm
 from moefast.ops import aggregate, attention, pool
 from moefast.ops._activate import Activation, activate
 from moefast.ops._aggregate import masked_aggregate
-from moefast.ops._linear import linear
+from moefast.ops._linear import dense_linear, fastest_linear, linear
 from moefast.ops._plan import GraphPlan, derived, self_loops, with_self_loops
 
 GAT_HEADS = 2
@@ -86,12 +87,12 @@ class GINLayer(nn.Module):
             if len(x) == 1 and attr is None and edge_weight is None:
                 own = own[:1]  # all experts sum the same
             total = masked_aggregate(x.squeeze(0), plan, edge_weight, own, attr, None, "sum", kind)
-        return self.second(self.norm.drawn(linear(total, self.weight)))
+        return self.second(self.norm.drawn(fastest_linear(total, self.weight)))
 
     def _projected(self, h: Tensor | Activation, plan: GraphPlan, virtual: Tensor | None) -> Tensor:
         if virtual is None:
-            return linear(h, self.weight)
-        offsets = self.weight @ virtual.mT  # [K, out, 1 or B]
+            return fastest_linear(h, self.weight)
+        offsets = dense_linear(virtual, self.weight).mT  # [K, out, 1 or B]
         if offsets.size(2) == 1:
             return linear(h, self.weight, offsets[..., 0])
         # As a product, handing each node its graph's offset needs no scatter on the way back.
@@ -166,12 +167,12 @@ class GCN(Backbone):
 
         # An input that the experts share is summed once, unless its zeros are worth more.
         sum_first = isinstance(h, Tensor) and h.size(2) <= weight.size(1) and edge_weight is None
-        h = activate(h) if sum_first else linear(h, weight)
+        h = activate(h) if sum_first else fastest_linear(h, weight)
         factors = derived(looped, (len(h), weight.dtype), lambda: normalisation(len(h)))
         if edge_weight is not None:
             factors = factors * _with_loops(edge_weight, plan)
         total = aggregate(h, looped, factors)
-        return linear(total, weight) if sum_first else total
+        return fastest_linear(total, weight) if sum_first else total
 
 
 class GAT(Backbone):
@@ -181,7 +182,10 @@ class GAT(Backbone):
         super().__init__(shape)
         experts, width, layers = shape.experts, shape.width, range(shape.layers)
         self.first = linear_parameter(self.widths[0], experts, width, self.widths[0])
-        self.weights = nn.ParameterList(_glorot(experts, GAT_HEADS * width, width) for _ in layers)
+        shape_of_heads = GAT_HEADS, experts, width, width
+        self.weights = nn.ParameterList(
+            _glorot(*shape_of_heads, fans=(GAT_HEADS + 1) * width) for _ in layers
+        )
         # For the sources, and for the targets.
         self.scorers = nn.ParameterList(_glorot(2, experts, GAT_HEADS, width) for _ in layers)
         self.norms = nn.ModuleList(
@@ -196,23 +200,35 @@ class GAT(Backbone):
         edge_attr: Tensor | None = None,
         edge_weight: Tensor | None = None,
     ) -> Tensor:
-        h, looped = self.embedded(x), with_self_loops(plan)
+        h = self.embedded(x)
         norms: Any = self.norms
         if len(h) == 1:  # as one wide layer, the shared input is read once
-            h = by_head(linear(h, self.first.flatten(0, 1)[None]), len(self.first))
+            h = by_head(fastest_linear(h, self.first.flatten(0, 1)[None]), len(self.first))
         else:
-            h = linear(h, self.first)
+            h = dense_linear(h, self.first)
         slopes = self.slopes.unbind()
         h = activate(norms[0].drawn(h), slopes[0])
         for depth, (weight, scorer) in enumerate(zip(self.weights, self.scorers, strict=True), 1):
-            h = by_head(linear(h, weight), GAT_HEADS)
-            source, target = head_scores(h, *scorer)
-            factors = attention(source, target, looped) / GAT_HEADS
-            if edge_weight is not None:
-                factors = factors * _with_loops(edge_weight, plan).repeat_interleave(GAT_HEADS, 0)
-            h = aggregate(h, looped, factors).unflatten(0, (-1, GAT_HEADS)).sum(1)
+            h = _attend(h, weight, scorer, plan, edge_weight)
             h = activate(norms[depth].drawn(h), slopes[depth])
         return h
+
+
+def _attend(
+    h: Tensor, weight: Tensor, scorer: Tensor, plan: GraphPlan, edge_weight: Tensor | None
+) -> Tensor:
+    """The mean of GAT's heads, whose weights are [heads, K, out, in].
+
+    The scores are linear in h and the sums commute with the weights, so no head needs a copy of h.
+    """
+    folded = torch.einsum("skho,hkoi->kshi", scorer, weight).flatten(1, 2)
+    source, target = dense_linear(h, folded).permute(2, 0, 1).flatten(0, 1).chunk(2)
+    looped = with_self_loops(plan)
+    factors = attention(source, target, looped).unflatten(0, (GAT_HEADS, -1)) / GAT_HEADS
+    if edge_weight is not None:
+        factors = factors * _with_loops(edge_weight, plan)
+    heads = zip(factors.unbind(), weight.unbind(), strict=True)
+    return reduce(Tensor.add_, (dense_linear(aggregate(h, looped, f), w) for f, w in heads))
 
 
 BACKBONES: dict[str, type[Backbone]] = {
@@ -223,8 +239,8 @@ BACKBONES: dict[str, type[Backbone]] = {
 }
 
 
-def _glorot(*shape: int) -> nn.Parameter:
-    bound = (6 / (shape[-2] + shape[-1])) ** 0.5
+def _glorot(*shape: int, fans: int | None = None) -> nn.Parameter:
+    bound = (6 / (fans or shape[-2] + shape[-1])) ** 0.5
     return nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
 
 

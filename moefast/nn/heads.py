@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moefast.ops._linear import linear
+from moefast.ops._linear import dense_linear
 
 
 def by_head(h: Tensor, heads: int) -> Tensor:
@@ -14,4 +14,4 @@ def by_head(h: Tensor, heads: int) -> Tensor:
 def head_scores(h: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
     """Each row of h [K * heads, N, C] times its head's vector, for several sets of vectors."""
     weight = torch.stack([each.reshape(h.size(0), h.size(2)) for each in vectors], dim=1)
-    return linear(h, weight).unbind(2)
+    return dense_linear(h, weight).unbind(2)

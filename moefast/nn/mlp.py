@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from moefast.nn.linear import GroupedLinear, linear_parameter
 from moefast.nn.norm import GroupedBatchNorm
 from moefast.ops._activate import Activation
-from moefast.ops._linear import linear
+from moefast.ops._linear import fastest_linear
 
 
 class NormedLayer(nn.Module):
@@ -18,7 +18,7 @@ class NormedLayer(nn.Module):
         self.norm = GroupedBatchNorm(experts, out_channels, dropout)
 
     def forward(self, x: Tensor | Activation) -> Activation:
-        return self.norm.drawn(linear(x, self.weight))
+        return self.norm.drawn(fastest_linear(x, self.weight))
 
 
 def normed_mlp(widths: Sequence[int], dropout: float) -> nn.Sequential:

@@ -17,6 +17,9 @@ from moefast.ops._kernel_op import (
 )
 from moefast.reference import linear as reference
 
+SAMPLED_ROWS = 8
+WIDEST_THIN_INPUT = 16  # such a product is bound by writing its result
+
 
 def linear(x: Tensor | Activation, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """K linear layers: x [K, N, in], weight [K, out, in], bias [K, out] -> [K, N, out].
@@ -43,20 +46,28 @@ def linear(x: Tensor | Activation, weight: Tensor, bias: Tensor | None = None) -
 
 
 def dense_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """One wide layer on an input without zeros, [1, N, in] by [1, out, in]: BLAS's best case."""
+    """`linear` of an input without zeros, which on the CPU is BLAS's best case."""
     if (kernels := kernels_for(x)) in ("", *GPU_KERNELS):
         return linear(x, weight)
     return cast(_product(kernels, widen(x), widen(weight)), x.dtype)
 
 
+def fastest_linear(x: Tensor | Activation, weight: Tensor) -> Tensor:
+    """`linear` or `dense_linear`, by the zeros in a few of the rows."""
+    if isinstance(x, Tensor) and x.is_cpu and x.size(2) > WIDEST_THIN_INPUT:
+        sample = x.detach()[0, :: x.size(1) // SAMPLED_ROWS + 1]
+        if not torch.compiler.is_compiling() and 2 * sample.count_nonzero() > sample.numel():
+            return dense_linear(x, weight)
+    return linear(x, weight)
+
+
 def _allocate_product(kernels: str, x: Tensor, weight: Tensor) -> Tensor:
-    return empty(x, 1, x.size(1), weight.size(1))
+    return empty(x, max(x.size(0), weight.size(0)), x.size(1), weight.size(1))
 
 
 def _multiply(kernels: str, x: Tensor, weight: Tensor) -> Tensor:
-    return torch.bmm(
-        x, weight.mT, out=_allocate_product(kernels, x, weight)
-    )  # into a pooled buffer
+    out = _allocate_product(kernels, x, weight)  # a pooled buffer
+    return torch.bmm(x.expand(len(out), -1, -1), weight.mT.expand(len(out), -1, -1), out=out)
 
 
 def _product_gradients(
@@ -64,9 +75,9 @@ def _product_gradients(
 ) -> dict[int, Tensor]:
     (grad,), found = grads, {}
     if needed[1]:
-        found[1] = _product(kernels, grad, weight.mT)
+        found[1] = _product(kernels, grad, weight.mT).sum_to_size(x.shape)
     if needed[2]:
-        found[2] = _product(kernels, x.mT, grad.mT).mT
+        found[2] = _product(kernels, grad.mT, x.mT).sum_to_size(weight.shape)
     return found
 
 

@@ -141,8 +141,11 @@ class Run:
 
     def _dataset(self) -> Dataset:
         dataset = run_folder.open_dataset(self._config.data, self.folder)
-        run_folder.require_same_data(self.folder, dataset)
+        self._require_data(dataset)
         return dataset
+
+    def _require_data(self, dataset: Dataset) -> None:
+        run_folder.require_same_data(self.folder, dataset)
 
     def _history(self, seed: int) -> History:
         path = self.folder / f"seed-{seed}/history.json"

@@ -21,7 +21,7 @@ def backbone_pairs(ours, k, theirs):
             yield prelu.weight, ours.slopes, (depth, k)
         for conv, weight, scorer in zip(theirs.convs, ours.weights, ours.scorers, strict=True):
             yield from [
-                (conv.lin.weight, weight, k),
+                (conv.lin.weight, weight, (slice(None), k)),
                 (conv.att_src, scorer, (0, k)),
                 (conv.att_dst, scorer, (1, k)),
             ]
@@ -62,13 +62,13 @@ def compare(method, backbone, level, device="cpu", seeds=range(4)):
     assert len(pairs) + (method == "gsat") == len(list(peer.parameters()))
     with torch.no_grad():
         for plain, grouped, place in pairs:
-            plain.copy_(grouped[place].view_as(plain))
+            plain.copy_(grouped[place].reshape_as(plain))
         if method == "gsat":  # its scorer's dropout cannot be turned off otherwise
             peer.scorer[0].weight.copy_(torch.cat(list(model.scorer.first.weight[:, 0]), dim=1))
             model.scorer.eval(), peer.dropout.eval()
     graphs, index = graphs_from(random_graphs(7, sizes=[16, 9, 1, 22, 12, 17])), torch.arange(6)
     if level == "node":
-        graphs = network(torch.randn(60, 7), random_edges([60], 3)[0], torch.randint(3, (60,)))
+        graphs = network(torch.randn(60, 7), random_edges([60], 8)[0], torch.randint(3, (60,)))
         index = torch.arange(0, 60, 2)
     batch = graphs.collate(index)
     if method == "graphmetro":  # the same noise in both precisions, and on any device

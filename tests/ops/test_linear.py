@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moefast.ops._activate import Activation, activate
-from moefast.ops._linear import linear
+from moefast.ops._linear import fastest_linear, linear
 from moefast.ops._moments import moments
 from tests.helpers import assert_matches_reference, strided
 
@@ -67,6 +67,14 @@ def test_zeros_in_a_callers_tensor_get_their_gradient(device, shape, shared, den
     x = torch.randn(1 if shared else experts, rows, width)
     x *= torch.rand_like(x) < density
     assert_matches_reference(device, linear, x, *parameters(experts, width, out))
+
+
+@pytest.mark.parametrize("shape", [*SHAPES[1:3], (2, 0, 20, 3)])
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_dense_input(device, shape, shared):
+    experts, rows, width, out = shape
+    x = torch.randn(1 if shared else experts, rows, width)
+    assert_matches_reference(device, fastest_linear, x, parameters(experts, width, out)[0])
 
 
 @pytest.mark.parametrize("shape", SHAPES)

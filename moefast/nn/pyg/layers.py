@@ -12,7 +12,7 @@ from moefast.nn.pyg.stock import is_stock, tensor_obstacle
 from moefast.ops._activate import Activation, activate
 from moefast.ops._aggregate import masked_aggregate
 from moefast.ops._kernel_op import PLAIN_TENSORS
-from moefast.ops._linear import linear
+from moefast.ops._linear import WIDEST_THIN_INPUT, linear
 from moefast.ops._plan import GraphPlan, self_loops
 
 Rows = Tensor | Activation
@@ -23,7 +23,6 @@ FEWEST_ACTIVATED_AND_DROPPED = 1 << 16
 FEWEST_DROPPED = 1 << 14
 FEWEST_SPARSE_ROWS = 384
 NARROWEST_SPARSE_LAYER = 128
-WIDEST_THIN_INPUT = 16  # such a product is bound by writing its result
 
 _ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Dropout)
 
