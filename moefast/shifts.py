@@ -22,6 +22,7 @@ from moefast.training.scoring import TITLES, shown
 from moefast.transforms import IDENTITY
 
 KIND, VERSION = "shift analysis", 1
+CHECKPOINTS = ("best_val", "best_id_val", "latest")
 
 
 class Result(NamedTuple):
@@ -38,6 +39,7 @@ def _parser() -> Parser:
         sub = commands.add_parser(name, help=purpose, description=purpose)
         sub.add_argument("runs", type=Path, nargs=runs, metavar="RUN", help="a run folder")
         sub.add_argument("--out", type=Path, metavar="DIR", help="default: RUN/shifts")
+        sub.add_argument("--checkpoint", choices=CHECKPOINTS, help="default: best_val")
         sub.add_device_options()
         return sub.add_argument
 
@@ -149,7 +151,9 @@ def _shifts(arguments: Sequence[str] | None) -> None:
     name, out = given["command"], given.get("out", given["runs"][0] / "shifts")
     matplotlib("figure")  # so that its absence shows ahead of the work
     with chosen_device(given) as device:
-        runs = [Run(folder, device) for folder in given["runs"]]
+        runs = [
+            Run(folder, device, given.get("checkpoint", "best_val")) for folder in given["runs"]
+        ]
         if name != "accuracy" and (method := runs[0]._config.method) != "graphmetro":
             raise ValueError(f"{name} needs a run of graphmetro, and this one is of {method}")
         analysis = {"accuracy": _accuracy, "invariance": _invariance, "discover": _discover}[name]

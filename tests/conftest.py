@@ -1,6 +1,7 @@
 import os
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,10 +13,12 @@ os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic algorithms
 
 from moefast import use_backend
+from moefast.models import METHODS
 from moefast.nn import functional
 from moefast.nn.pyg import layers, stock
 from moefast.ops._backend import instruction_sets
 from moefast.swap import chains, convs
+from moefast.transforms import TRANSFORMS
 
 settings.register_profile(
     "quick",
@@ -46,6 +49,13 @@ def fuse_everything(monkeypatch):
             if name.startswith(("FEWEST_", "NARROWEST_")):
                 monkeypatch.setattr(module, name, 0)
     monkeypatch.setattr(stock, "_warned", set())
+
+
+@pytest.fixture
+def registries():
+    """What a test registers ends with it."""
+    with patch.dict(METHODS), patch.dict(TRANSFORMS):
+        yield
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ EXAMPLES = {
 }
 
 
+@pytest.mark.usefixtures("registries")
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_runs(name, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -38,17 +38,15 @@ class Predictions:
 class Run:
     """The models of a run folder, each at its best `val`. `load_run` and `fit` return one."""
 
-    def __init__(self, folder: Path, device: torch.device) -> None:
+    def __init__(self, folder: Path, device: torch.device, checkpoint: str = "best_val") -> None:
         if (stored := run_folder.read_config(folder)) is None:
             raise FileNotFoundError(f"{folder} is no run folder: it has no config.json")
         self.folder, self._device = folder, device
         self._config = config = RunConfig.from_options(stored["options"])
-        paths = {seed: folder / f"seed-{seed}/best_val.safetensors" for seed in config.seeds}
+        paths = {seed: folder / f"seed-{seed}/{checkpoint}.safetensors" for seed in config.seeds}
         paths = {seed: path for seed, path in paths.items() if path.exists()}
         if not paths:
-            raise FileNotFoundError(
-                f"{folder} has no checkpoint yet: no epoch that can be the best has finished"
-            )
+            raise FileNotFoundError(f"{folder} has no checkpoint {checkpoint} yet")
         self.models = {seed: load_model(path).to(device) for seed, path in paths.items()}
 
         path = folder / "metrics.json"

@@ -1,0 +1,137 @@
+import csv
+import json
+
+import pytest
+from filelock import FileLock
+
+from moefast.analysis.comparison import Comparison
+from moefast.compare import main
+from tests.training.test_train import assert_refused, contents
+
+pytest.importorskip("matplotlib", reason="needs the extra `plots`")
+
+QUICK = ["--num-graphs", "55", "--hidden-channels", "4", "--epochs", "1"]
+
+
+def finished_run(folder, method, dataset, scores, first_seed=0, **options):
+    folder.mkdir(parents=True)
+    runs = [
+        {"seed": first_seed + i, "test": s, "val": 0, "seconds": 90} for i, s in enumerate(scores)
+    ]
+    options |= {
+        "method": method,
+        "dataset": dataset,
+        "data_seed": 0,
+        "seeds": [r["seed"] for r in runs],
+    }
+    files = {
+        "config": {"options": options, "data": {}},
+        "metrics": {"metric": "accuracy", "runs": runs},
+    }
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(
+            json.dumps({"format": f"run {name}", "version": 1} | content)
+        )
+    return folder
+
+
+def test_the_table_of_gathered_runs(tmp_path, capsys):
+    runs = tmp_path / "runs"
+    for i, arguments in enumerate(
+        [
+            ("erm", "motif", [0.5]),
+            ("erm", "motif", [0.7], 1),
+            ("erm", "twitter", [0.4]),
+            ("my_own", "motif", [0.9]),
+            ("my_own", "twitter", [0.4]),
+            ("gsat", "motif", [0.8]),
+        ]
+    ):
+        finished_run(runs / str(i), *arguments)
+    assert main([str(runs), "--out", str(tmp_path)]) == 0
+    assert "60.0 +- 14.1" in capsys.readouterr().out
+    assert (tmp_path / "table.md").read_text("utf-8").splitlines()[2:] == [
+        "| my_own | **90.0** | **40.0** | 1.2 | 1.5 / 1.5 |",
+        "| erm | 60.0 ± 14.1 | **40.0** | 2.2 | 1.5 / 1.5 |",
+        "| gsat | 80.0 | - | - | 1.5 / - |",
+    ]
+    latex = (tmp_path / "table.tex").read_text()
+    assert r"my\_own & \textbf{90.0}" in latex
+    assert r"Accuracy (\%)" in latex
+    first = next(csv.DictReader((tmp_path / "table.csv").read_text().splitlines()))
+    assert [first[k] for k in ("method", "seeds", "mean", "rank", "mean_rank")] == [
+        "erm",
+        "2",
+        "0.6",
+        "3",
+        "2.25",
+    ]
+    assert (tmp_path / "table.png").stat().st_size
+
+
+def test_runs_with_other_options_are_not_averaged(tmp_path):
+    folders = [finished_run(tmp_path / str(lr), "erm", "motif", [0.5], lr, lr=lr) for lr in (0, 1)]
+    assert Comparison(folders).methods == ["erm", f"erm ({folders[1]})"]
+
+
+def test_it_trains_resumes_and_passes_over_what_does_not_fit(tmp_path, capsys):
+    flags = [*QUICK, "--methods", "erm", "irm", "eerm", "--datasets", "motif", "cfp-motif:fiif"]
+    flags += ["--penalty-weight", "7", "--out", str(tmp_path)]
+    (tmp_path / "motif/irm").mkdir(parents=True)
+    with FileLock(tmp_path / "motif/irm/.lock"):
+        assert main(flags) == 0
+    errors = capsys.readouterr().err
+    assert ("eerm does not fit graph tasks" in errors, "another process" in errors) == (True, True)
+    before = contents(tmp_path / "motif/erm")["seed-0"]
+    assert main([*flags, "--seeds", "0", "1"]) == 0
+    assert contents(tmp_path / "motif/erm")["seed-0"] == before
+    rows = list(csv.DictReader((tmp_path / "table.csv").read_text().splitlines()))
+    assert [(r["data"], r["method"], r["seeds"]) for r in rows] == [
+        (data, method, "2") for data in ("motif", "cfp-motif-FIIF") for method in ("erm", "irm")
+    ]
+    assert (
+        json.loads((tmp_path / "motif/irm/config.json").read_text())["options"]["penalty_weight"]
+        == 7
+    )
+
+
+def test_tuning_picks_by_val_and_its_trials_stay_out_of_the_table(tmp_path):
+    pytest.importorskip("optuna", reason="needs the extra `tune`")
+    assert (
+        main(
+            [
+                *QUICK,
+                "--methods",
+                "vrex",
+                "--dataset",
+                "motif",
+                "--trials",
+                "3",
+                "--out",
+                str(tmp_path),
+            ]
+        )
+        == 0
+    )
+
+    def val(folder):
+        return json.loads((folder / "metrics.json").read_text())["runs"][0]["val"]
+
+    assert val(tmp_path / "motif/vrex") == max(map(val, tmp_path.glob("motif/vrex-study/trial-*")))
+    assert main([str(tmp_path), "--out", str(tmp_path)]) == 0
+    assert len((tmp_path / "table.csv").read_text().splitlines()) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "pass --methods"),
+        ("nowhere", "no run folder"),
+        ("--methods erm irn --datasets motif", "did you mean 'irm'"),
+        ("--methods erm --datasets motif motif:length", "choose from basis, size"),
+        ("--methods erm --datasets motif --clusters 2", "none of the methods has"),
+    ],
+)
+def test_bad_flags_train_nothing(tmp_path, capsys, flags, message):
+    assert_refused(capsys, main([*flags.split(), "--out", str(tmp_path / "out")]), message)
+    assert not (tmp_path / "out").exists()
