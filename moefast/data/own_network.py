@@ -1,6 +1,7 @@
 """Users' own node tasks: tables of nodes and edges, or a single PyG graph."""
 
 import re
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,6 +28,7 @@ _ENDS = {  # the names of an edge's two columns
     "u": "v",
     **{f"{stem}1": f"{stem}2" for stem in ("id", "id_", "node", "node_")},
 }
+_AMOUNT = re.compile(r"\W*\d[\d\W]*(e[-+]?\d+)?", re.IGNORECASE)  # also 1 000, $5 and 7%
 _ID_RANKS = {"id": 3, "node_id": 3, "node": 2, "name": 1}
 NODE_IDS = Key("the nodes' IDs", "id", "--id-column", lambda name: _ID_RANKS.get(name, 0))
 SOURCES = Key("the edges' sources", "source", "", lambda name: 3 * (name in _ENDS))
@@ -41,13 +43,16 @@ def read_tables(nodes: Path, edges: Path, id_column: str | None, directed: bool)
             cause = f"the ID {cell!r} was used before" if cell else "the ID is blank"
             raise ValueError(f"{nodes}, line {table.lines[row]}: {cause}")
     links = _read_edges(edges, rows)
+    if plain_name(cell) in ("total", "sum") and len(rows) - 1 not in links:
+        raise ValueError(f"{nodes}, line {table.lines[-1]} looks like a row of totals: remove it")
     links = links if directed else to_undirected(links, num_nodes=len(rows))
     fields = {"columns": table.columns, "structure_column": table.key_column}
     return _records(torch.empty(len(rows), 0), links, unit="line", numbers=table.lines, **fields)
 
 
 def _node_id(cell: str) -> str:
-    return re.sub(r"(?<=\d)[.,]0+$", "", cell)  # spreadsheets turn 7 into 7.0
+    whole = re.sub(r"^(-?\d+)[.,]0$", r"\1", cell)  # spreadsheets turn 7 into 7.0
+    return unicodedata.normalize("NFC", whole)
 
 
 def _read_edges(path: Path, rows: dict[str, int]) -> Tensor:
@@ -77,7 +82,7 @@ def feature_columns(records: Records, taken: Sequence[str]) -> list[str]:
     if records.inputs != "nodes" or records.structure_column is None:
         return []
     free = [name for name in records.columns if name not in taken and not is_identifier(name)]
-    numeric = {name: bool((c := Column(records, name)).numbers or c.unclear) for name in free}
+    numeric = {name: any(map(_AMOUNT.fullmatch, records.columns[name])) for name in free}
     if text := [name for name in free if not numeric[name]]:
         warnings.warn(
             f"the columns {listed(text)} hold no numbers, and are no features", stacklevel=2
@@ -89,6 +94,7 @@ def with_features(records: Records, names: Sequence[str]) -> Records:
     if not names or records.structure_column is None:
         return records
     names, values = [find_column(records.columns, name, "the features") for name in names], []
+    marks = {m: n for n in names for m in ".," if any(m in cell for cell in records.columns[n])}
     for name in names:
         column = Column(records, name)
         column.require_numbers("a feature needs a number in every row")
@@ -96,6 +102,11 @@ def with_features(records: Records, names: Sequence[str]) -> Records:
             place = records.place(column.values.index(None))
             raise ValueError(f"the feature {name!r} is blank in {place}: fill it in")
         values.append(column.values)
+    if len(marks) > 1:
+        raise ValueError(
+            f"the column {marks[',']!r} has decimal commas, so the points in {marks['.']!r} may "
+            "mark thousands: write numbers with a decimal point alone"
+        )
     check_finite("the table of nodes", x := torch.tensor(values).T.contiguous())
     others = {name: cells for name, cells in records.columns.items() if name not in set(names)}
     return replace(records, graphs=replace(records.graphs, x=x), columns=others)

@@ -48,6 +48,7 @@ def test_tables(tmp_path):
             + NODES.replace(",", ";").replace(".", ",").replace("id;", "Node ID;"),
             EDGES,
         ),
+        (NODES.replace("\n39,", "\nZo\u00eb,"), EDGES.replace("39", "Zoe\u0308")),
         (NODES.replace("\n", "\r\n"), "10\t11\n12\t11\n39\t10\n"),
         (NODES, "My edges\nFrom; To\n10.0; 11.0\n\n12;11\n39;10\n11;10"),
     ],
@@ -65,6 +66,13 @@ def test_tables_as_people_save_them(tmp_path, nodes, edges):
         (NODES + "10,1,cat,x,1\n", EDGES, "line 32: the ID '10' was used before"),
         (NODES + "99,,cat,x,1\n", EDGES, "'size' is blank in line 32"),
         (NODES + "99,big,cat,x,1\n", EDGES, "'big' in line 32, which is no number"),
+        (NODES + "Total,45,,,435\n", EDGES, "line 32 looks like a row of totals"),
+        (NODES.replace(",x,", ",x,1 00"), EDGES, "'1 000' in line 2, which is no number"),
+        (
+            NODES.replace(",", ";").replace(".", ",").replace(";x;", ";x;1.00"),
+            EDGES,
+            "may mark thousands",
+        ),
         (NODES.replace("label", "kind"), EDGES, "pick with --target"),
     ],
 )
