@@ -1,7 +1,9 @@
 """GraphMETRO, ERM and GSAT as a good PyG user would write them, without spare passes.
 
-Only the transforms are moefast's, so that both sides see the same batches at the same cost.
+The transforms and the gate's few statistics are moefast's, so both sides pay the same for them.
 """
+
+import copy
 
 import torch
 import torch.nn.functional as F
@@ -11,29 +13,41 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
 from benchmarks.peer import Loss, Trainable, WeightedSum
+from moefast.models.inputs import read_batch
 
 POOLS = {"mean": global_mean_pool, "sum": global_add_pool}
 
 
-def normed_mlp(in_channels, width):
+class Affine(nn.Module):
+    """BatchNorm without its statistics."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+
+    def forward(self, x):
+        return torch.addcmul(self.bias, x, self.weight)
+
+
+def normed_mlp(in_channels, width, norm):
     return nn.Sequential(
         nn.Linear(in_channels, 2 * width, bias=False),
-        nn.BatchNorm1d(2 * width),
+        norm(2 * width),
         nn.ReLU(inplace=True),
         nn.Linear(2 * width, width, bias=False),
-        nn.BatchNorm1d(width),
+        norm(width),
     )
 
 
 class GIN(nn.Module):
-    def __init__(self, widths, config):
+    def __init__(self, widths, config, norm):
         super().__init__()
         width, self.neighbours = config.hidden_channels, WeightedSum()
         self.virtual = None
         if config.backbone == "gin-virtual":
             self.virtual = nn.Parameter(torch.randn(1, width))
-        self.mlps = nn.ModuleList(normed_mlp(each, width) for each in widths)
-        self.virtual_mlp = None if self.virtual is None else normed_mlp(width, width)
+        self.mlps = nn.ModuleList(normed_mlp(each, width, norm) for each in widths)
+        self.virtual_mlp = None if self.virtual is None else normed_mlp(width, width, norm)
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, batch, edge_index, edge_weight=None):
@@ -54,13 +68,13 @@ class GIN(nn.Module):
 
 
 class GCN(nn.Module):
-    def __init__(self, widths, config):
+    def __init__(self, widths, config, norm):
         super().__init__()
         width = config.hidden_channels
         self.convs = nn.ModuleList(
             GCNConv(each, width, normalize=False, bias=False) for each in widths
         )
-        self.norms = nn.ModuleList(nn.BatchNorm1d(width) for _ in widths)
+        self.norms = nn.ModuleList(norm(width) for _ in widths)
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, batch, edge_index, edge_weight):
@@ -76,7 +90,7 @@ class GCN(nn.Module):
 
 
 class GAT(nn.Module):
-    def __init__(self, widths, config):
+    def __init__(self, widths, config, norm):
         super().__init__()
         width = config.hidden_channels
         self.first = nn.Linear(widths[0], width, bias=False)
@@ -84,7 +98,7 @@ class GAT(nn.Module):
             GATConv(width, width, 2, concat=False, add_self_loops=False, bias=False) for _ in widths
         )
         self.after = nn.ModuleList(
-            nn.Sequential(nn.BatchNorm1d(width), nn.PReLU()) for _ in range(len(widths) + 1)
+            nn.Sequential(norm(width), nn.PReLU()) for _ in range(len(widths) + 1)
         )
 
     def forward(self, batch, edge_index):
@@ -107,9 +121,9 @@ class Plain(Trainable):
         self.kind = {"gcn": GCN, "gat": GAT}.get(self.config.backbone, GIN)
         self.head = nn.Linear(self.config.hidden_channels, model.num_classes)
 
-    def backbone(self):
+    def backbone(self, norm=nn.BatchNorm1d):
         later = [self.config.hidden_channels] * (self.config.num_layers - 1)
-        return self.kind([self.in_channels, *later], self.config)
+        return self.kind([self.in_channels, *later], self.config, norm)
 
     def embed(self, backbone, batch, *edges):
         h = backbone(batch, *edges)
@@ -161,20 +175,28 @@ class PlainGraphMETRO(Plain):
     def __init__(self, model):
         super().__init__(model)
         self.names = ["identity", *self.config.transforms]
-        self.experts, self.gate = (
-            nn.ModuleList(self.backbone() for _ in self.names),
-            self.backbone(),
-        )
+        self.experts = nn.ModuleList(self.backbone() for _ in self.names)
+        self.gate, self.summary = self.backbone(Affine), copy.deepcopy(model.summary)
         self.gate_head = nn.Linear(self.config.hidden_channels, len(self.names))
+
+    def read(self, batch):
+        return read_batch(batch, self.in_channels, None, self.head.bias)
 
     def training_loss(self, batch, phase=0):
         clean, total = self.embed(self.experts[0], batch, *self.kind.edges(batch)), 0
+        self.summary.measure(self.read(batch), learn=True)
         for _ in range(3):
             name, shifted = self.config.draw(batch)
             if len(shifted.x) < 2:
                 continue
             edges = self.kind.edges(shifted)
-            scores = self.gate_head(self.embed(self.gate, shifted, *edges))
+            h = self.gate(shifted, *edges)
+            h = (
+                h
+                if self.level == "node"
+                else global_mean_pool(h, shifted.batch, shifted.num_graphs)
+            )
+            scores = self.gate_head(h) + self.summary(self.read(shifted))
             present = scores.new_tensor([each in name.split("+") for each in self.names])
             total += F.binary_cross_entropy_with_logits(
                 scores, present.expand_as(scores), pos_weight=scores.new_tensor(4)

@@ -23,6 +23,7 @@ from moefast.transforms import IDENTITY
 
 KIND, VERSION = "shift analysis", 1
 CHECKPOINTS = ("best_val", "best_id_val", "latest")
+SMALLEST_RISE = 0.05
 
 
 class Result(NamedTuple):
@@ -128,21 +129,22 @@ def _discover(runs: list[Run], dataset: Dataset, given: dict[str, Any]) -> Resul
             raise ValueError(f"no row of {given['file']} can be read")
     source = shifts.shift_mixture(run, dataset.graphs, shifts.source_rows(dataset))[0]
     probability, share = shifts.shift_mixture(run, graphs, index, given.get("apply", IDENTITY))
-    order = probability.argsort(descending=True, stable=True)
+    # Transforms that are common in training get high probabilities anywhere.
+    order = (rise := probability - source).argsort(descending=True, stable=True)
     names = [run.experts[k] for k in order.tolist()]
-    columns = {"probability": probability, "share": share, "probability_in_training": source}
+    columns = {"rise": rise, "probability": probability, "in_training": source, "share": share}
     table = {title: values[order].tolist() for title, values in columns.items()}
     rows = [
         [name, *(f"{x:.2f}" for x in row)]
         for name, *row in zip(names, *table.values(), strict=True)
     ]
     lines = [
-        "The shifts that the gate sees, likeliest first:",
+        "The gate's mean probability of each shift, by its rise over the training data:",
         *aligned([["shift", *(title.replace("_", " ") for title in table)], *rows]),
     ]
-    picture = score_figures.mixture_figure(
-        names, table["probability_in_training"], table["probability"]
-    )
+    if rise.max() < SMALLEST_RISE:
+        lines.append("No shift stands out.")
+    picture = score_figures.mixture_figure(names, table["in_training"], table["probability"])
     return Result(lines, {"shifts": names} | table, picture)
 
 

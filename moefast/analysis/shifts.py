@@ -82,7 +82,7 @@ def invariance(model: Any, loader: Loader, index: Tensor, samples: int) -> Tenso
     for name in model.config.transforms:
         distances = []
         for before, after in shifted_batches(loader, index, name, model.config.strength, samples):
-            target = model.embed(model.reference, model.read(before))[0]
+            target = model.reference(model.read(before))
             target = target[after.kept] if before.per_node else target
             distances.append(distance(model(after).expert_embeddings[1:], target))
         columns.append(torch.stack(distances).mean(0))

@@ -1,17 +1,17 @@
 """What GraphMETRO and the baselines share: a backbone, its options, and GOOD's protocol."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from moefast._checks import check_at_least, check_choice, check_shape
 from moefast._options import check_options, option
 from moefast.models import tasks
 from moefast.models.inputs import Inputs, feature_sizes, read_batch
 from moefast.models.method import Method, Presets
-from moefast.nn.backbones import BACKBONES, Shape
+from moefast.nn.backbones import BACKBONES, Backbone, Shape
 
 _STUDY = {  # GraphMETRO's, on synthetic shifts
     "backbone": "gat",
@@ -89,7 +89,7 @@ class BackboneMethod(Method):
     def build(self) -> None:
         raise NotImplementedError
 
-    def new_backbone(self, experts: int = 1, kind: str | None = None, **changes: Any) -> nn.Module:
+    def new_backbone(self, experts: int = 1, kind: str | None = None, **changes: Any) -> Backbone:
         config = self.config
         sizes = self.in_channels, config.hidden_channels, config.num_layers
         shape = Shape(experts, *sizes, config.dropout, self.edge_channels)
@@ -99,7 +99,7 @@ class BackboneMethod(Method):
         return read_batch(batch, self.in_channels, self.edge_channels, next(self.parameters()))
 
     def embed(
-        self, backbone: nn.Module, inputs: Inputs, edge_weight: Tensor | None = None
+        self, backbone: Callable[..., Tensor], inputs: Inputs, edge_weight: Tensor | None = None
     ) -> Tensor:
         """Each graph's or node's vector: [K, B or N, H]."""
         h = inputs.encoded(backbone, edge_weight)

@@ -1,11 +1,11 @@
 """Reading a PyG batch, with a clear error for what a model cannot take."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from moefast._checks import (
     INDEX_TYPES,
@@ -34,7 +34,7 @@ class Inputs:
     validated: bool
     index: Tensor | None = None  # the dataset's rows
 
-    def encoded(self, backbone: nn.Module, edge_weight: Tensor | None = None) -> Tensor:
+    def encoded(self, backbone: Callable[..., Tensor], edge_weight: Tensor | None = None) -> Tensor:
         return backbone(self.x, self.plan, self.edge_attr, edge_weight)
 
     def pool(self, x: Tensor, reduce: str) -> Tensor:

@@ -1,7 +1,7 @@
 """The encoders of the GOOD benchmark and of GraphMETRO, K at a time.
 
 Each is called as `(x [N, F], plan, edge_attr, edge_weight [K, E])`, and returns [K, N, H]. Linear
-layers ahead of a BatchNorm have no bias, since it would cancel.
+layers ahead of a BatchNorm have no bias, since it would cancel. All stored state is [K, ...].
 """
 
 from functools import reduce
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from moefast.nn.gin import Features, edge_encoder_for, encoded_edges
 from moefast.nn.heads import by_head
@@ -33,6 +34,7 @@ class Shape(NamedTuple):
     dropout: float
     edge_channels: Features | None = None  # read by GIN alone
     rectified_gin: bool = False  # messages pass a ReLU, and epsilon is learned
+    normalises: bool = True
 
 
 class Backbone(nn.Module):
@@ -42,6 +44,11 @@ class Backbone(nn.Module):
         if not isinstance(first, int):
             self.embedding, first = GroupedEmbedding(shape.experts, first, shape.width), shape.width
         self.widths = [first] + [shape.width] * (shape.layers - 1)  # of the layers' inputs
+
+    def first_expert(self, *arguments: Any) -> Tensor:
+        """The forward pass of expert 0 alone."""
+        state = {name: value[:1] for name, value in self.state_dict(keep_vars=True).items()}
+        return functional_call(self, state, arguments)
 
     def embedded(self, x: Tensor) -> Tensor:
         return x[None] if self.embedding is None else self.embedding(x[None])
@@ -58,8 +65,8 @@ class GINLayer(nn.Module):
         self.edge_encoder = edge_encoder_for(experts, shape.edge_channels, in_channels)
         self.eps = nn.Parameter(torch.zeros(experts)) if shape.rectified_gin else None
         self.weight = linear_parameter(in_channels, experts, hidden, in_channels)
-        self.norm = GroupedBatchNorm(experts, hidden, 0.0)
-        self.second = NormedLayer(experts, hidden, shape.width, shape.dropout)
+        self.norm = GroupedBatchNorm(experts, hidden, 0.0, shape.normalises)
+        self.second = NormedLayer(experts, hidden, shape.width, shape.dropout, shape.normalises)
 
     def forward(
         self,
@@ -110,8 +117,8 @@ class GIN(Backbone):
             self.virtual = nn.Parameter(torch.randn(experts, 1, width))
         if virtual_node and shape.layers > 2:
             self.virtual_mlp = nn.Sequential(
-                NormedLayer(experts, width, 2 * width, 0.0),
-                NormedLayer(experts, 2 * width, width, shape.dropout),
+                NormedLayer(experts, width, 2 * width, 0.0, shape.normalises),
+                NormedLayer(experts, 2 * width, width, shape.dropout, shape.normalises),
             )
 
     def forward(
@@ -141,7 +148,7 @@ class GCN(Backbone):
         experts, width = shape.experts, shape.width
         self.weights = nn.ParameterList(_glorot(experts, width, each) for each in self.widths)
         self.norms = nn.ModuleList(
-            GroupedBatchNorm(experts, width, shape.dropout) for _ in self.widths
+            GroupedBatchNorm(experts, width, shape.dropout, shape.normalises) for _ in self.widths
         )
 
     def forward(
@@ -175,6 +182,32 @@ class GCN(Backbone):
         return fastest_linear(total, weight) if sum_first else total
 
 
+class GATLayer(nn.Module):
+    """The mean of GAT's heads.
+
+    The scores are linear in h and the sums commute with the weights, so no head needs a copy of h.
+    """
+
+    def __init__(self, experts: int, width: int) -> None:
+        super().__init__()
+        fans = (GAT_HEADS + 1) * width  # as if the heads were one layer
+        self.weights = nn.ParameterList(
+            _glorot(experts, width, width, fans=fans) for _ in range(GAT_HEADS)
+        )
+        self.scorer = _glorot(experts, 2, GAT_HEADS, width)  # for the sources, and for the targets
+
+    def forward(self, h: Tensor, plan: GraphPlan, edge_weight: Tensor | None) -> Tensor:
+        pairs = zip(self.scorer.unbind(2), self.weights, strict=True)
+        folded = torch.stack([vectors @ weight for vectors, weight in pairs], dim=2).flatten(1, 2)
+        source, target = dense_linear(h, folded).permute(2, 0, 1).flatten(0, 1).chunk(2)
+        looped = with_self_loops(plan)
+        factors = attention(source, target, looped).unflatten(0, (GAT_HEADS, -1)) / GAT_HEADS
+        if edge_weight is not None:
+            factors = factors * _with_loops(edge_weight, plan)
+        heads = zip(factors.unbind(), self.weights, strict=True)
+        return reduce(Tensor.add_, (dense_linear(aggregate(h, looped, f), w) for f, w in heads))
+
+
 class GAT(Backbone):
     """A linear layer and then the convolutions, each ahead of BatchNorm and PReLU."""
 
@@ -182,16 +215,12 @@ class GAT(Backbone):
         super().__init__(shape)
         experts, width, layers = shape.experts, shape.width, range(shape.layers)
         self.first = linear_parameter(self.widths[0], experts, width, self.widths[0])
-        shape_of_heads = GAT_HEADS, experts, width, width
-        self.weights = nn.ParameterList(
-            _glorot(*shape_of_heads, fans=(GAT_HEADS + 1) * width) for _ in layers
-        )
-        # For the sources, and for the targets.
-        self.scorers = nn.ParameterList(_glorot(2, experts, GAT_HEADS, width) for _ in layers)
+        self.convs = nn.ModuleList(GATLayer(experts, width) for _ in layers)
         self.norms = nn.ModuleList(
-            GroupedBatchNorm(experts, width, shape.dropout) for _ in range(shape.layers + 1)
+            GroupedBatchNorm(experts, width, shape.dropout, shape.normalises)
+            for _ in range(shape.layers + 1)
         )
-        self.slopes = nn.Parameter(torch.full((shape.layers + 1, experts), INITIAL_SLOPE))
+        self.slopes = nn.Parameter(torch.full((experts, shape.layers + 1), INITIAL_SLOPE))
 
     def forward(
         self,
@@ -206,29 +235,11 @@ class GAT(Backbone):
             h = by_head(fastest_linear(h, self.first.flatten(0, 1)[None]), len(self.first))
         else:
             h = dense_linear(h, self.first)
-        slopes = self.slopes.unbind()
+        slopes = self.slopes.unbind(1)
         h = activate(norms[0].drawn(h), slopes[0])
-        for depth, (weight, scorer) in enumerate(zip(self.weights, self.scorers, strict=True), 1):
-            h = _attend(h, weight, scorer, plan, edge_weight)
-            h = activate(norms[depth].drawn(h), slopes[depth])
+        for depth, conv in enumerate(self.convs, 1):
+            h = activate(norms[depth].drawn(conv(h, plan, edge_weight)), slopes[depth])
         return h
-
-
-def _attend(
-    h: Tensor, weight: Tensor, scorer: Tensor, plan: GraphPlan, edge_weight: Tensor | None
-) -> Tensor:
-    """The mean of GAT's heads, whose weights are [heads, K, out, in].
-
-    The scores are linear in h and the sums commute with the weights, so no head needs a copy of h.
-    """
-    folded = torch.einsum("skho,hkoi->kshi", scorer, weight).flatten(1, 2)
-    source, target = dense_linear(h, folded).permute(2, 0, 1).flatten(0, 1).chunk(2)
-    looped = with_self_loops(plan)
-    factors = attention(source, target, looped).unflatten(0, (GAT_HEADS, -1)) / GAT_HEADS
-    if edge_weight is not None:
-        factors = factors * _with_loops(edge_weight, plan)
-    heads = zip(factors.unbind(), weight.unbind(), strict=True)
-    return reduce(Tensor.add_, (dense_linear(aggregate(h, looped, f), w) for f, w in heads))
 
 
 BACKBONES: dict[str, type[Backbone]] = {

@@ -12,10 +12,17 @@ from moefast.ops._linear import fastest_linear
 class NormedLayer(nn.Module):
     """K times Linear, BatchNorm, ReLU and dropout. BatchNorm would cancel a bias."""
 
-    def __init__(self, experts: int, in_channels: int, out_channels: int, dropout: float) -> None:
+    def __init__(
+        self,
+        experts: int,
+        in_channels: int,
+        out_channels: int,
+        dropout: float,
+        normalises: bool = True,
+    ) -> None:
         super().__init__()
         self.weight = linear_parameter(in_channels, experts, out_channels, in_channels)
-        self.norm = GroupedBatchNorm(experts, out_channels, dropout)
+        self.norm = GroupedBatchNorm(experts, out_channels, dropout, normalises)
 
     def forward(self, x: Tensor | Activation) -> Activation:
         return self.norm.drawn(fastest_linear(x, self.weight))

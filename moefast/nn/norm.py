@@ -41,17 +41,22 @@ class RunningMoments(nn.Module):
 
 
 class GroupedBatchNorm(nn.Module):
-    """K times BatchNorm, ReLU and dropout, left for the next op to compute."""
+    """K times BatchNorm, ReLU and dropout, left for the next op to compute.
 
-    def __init__(self, num_experts: int, channels: int, dropout: float) -> None:
+    Unless it `normalises`, only BatchNorm's gain and shift apply.
+    """
+
+    def __init__(
+        self, num_experts: int, channels: int, dropout: float, normalises: bool = True
+    ) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(num_experts, channels))
         self.bias = nn.Parameter(torch.zeros(num_experts, channels))
-        self.moments = RunningMoments(num_experts, channels)
+        self.moments = RunningMoments(num_experts, channels) if normalises else None
         self.dropout = dropout
 
     def forward(self, x: Tensor, seed: Tensor | None, rows: Tensor | None = None) -> Activation:
-        mean, rstd, batch_stats = self.moments(x, rows)
+        mean, rstd, batch_stats = self.moments(x, rows) if self.moments else (None, None, False)
         dropout = 0.0 if seed is None else self.dropout
         return Activation(x, mean, rstd, self.weight, self.bias, seed, dropout, batch_stats, rows)
 

@@ -8,6 +8,7 @@ from moefast import explain, transforms
 from moefast.analysis import shifts
 from moefast.data.loader import Loader
 from moefast.shifts import main
+from tests.helpers import random_graphs
 from tests.training.test_methods import easy_graphs, easy_network
 from tests.training.test_train import assert_refused
 
@@ -49,7 +50,7 @@ def test_the_three_commands(tmp_path, make, capsys):
     torch.save(data, tmp_path / "new.pt")
     assert main(["discover", str(a), str(tmp_path / "new.pt")]) == 0
     found = written(a, "discover")
-    assert found["probability"] == sorted(found["probability"], reverse=True)
+    assert found["rise"] == sorted(found["rise"], reverse=True)
     shares = dict(zip(run.experts, run.predict(data).gate.mean(0).tolist(), strict=True))
     assert found["share"] == pytest.approx([shares[name] for name in found["shifts"]], abs=1e-5)
 
@@ -58,6 +59,18 @@ def test_the_three_commands(tmp_path, make, capsys):
     assert_refused(capsys, explain.main([str(a)]), "see python -m moefast.shifts")
     fit(make(), tmp_path / "other", "erm")
     assert_refused(capsys, main(["accuracy", str(a), str(tmp_path / "other")]), "the data of")
+
+
+def test_discovery_names_a_known_shift_first(tmp_path):
+    names, graphs = (
+        ["noisy_node_feat", "add_edge", "drop_edge", "drop_node"],
+        random_graphs(30, sizes=[12] * 80),
+    )
+    options = {"transforms": names, "pairs": "none", "num_layers": 1, "lr": 0.01, "batch_size": 8}
+    fit(graphs, tmp_path, "graphmetro", gate_warm_up=6, **options)
+    for name in names:
+        assert main(["discover", str(tmp_path), "--apply", name]) == 0
+        assert written(tmp_path, "discover")["shifts"][0] == name
 
 
 def test_invariance_matches_rows_by_their_nodes(tmp_path):

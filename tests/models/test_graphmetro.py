@@ -48,24 +48,29 @@ def test_the_training_lists():
 @pytest.mark.parametrize("shared", [False, True])
 def test_where_each_terms_gradient_goes(shared):
     model, batch = GraphMETRO(4, 3, shared_encoder=shared, **SMALL), random_batch(4)
-    loss, first = model.training_loss(batch), model.group.layers[0].weight
-    experts = {"reference", "corrections" if shared else "group"}
-    assert reached(model, loss.gate) == {"group", "gate_head"}
-    assert not first.grad[1:].any()
+    loss, experts = (
+        model.training_loss(batch),
+        {"experts", "corrections"} if shared else {"experts"},
+    )
+    assert reached(model, loss.gate) == {"gate", "gate_head", "summary"}
     assert reached(model, loss.task) == experts | {"classifier"}
-    assert not first.grad[0].any()
     assert reached(model, loss.alignment) == experts
 
 
-def test_alignment_reaches_the_reference_through_its_target():
+def test_the_reference_alone_gets_its_targets_gradient_and_statistics():
     model = GraphMETRO(4, 3, aggregation="max", **SMALL)
-    model.gate_head.bias.data[2] = 100  # the reference has no part in the mixture
-    loss = model.training_loss(random_batch(4))
-    assert "reference" in reached(model, loss.alignment) - reached(model, loss.task)
+    model.gate_head.bias.data[2] = 1e4  # the reference has no part in the mixture
+    loss, layer = model.training_loss(batch := random_batch(4)), model.experts.layers[0]
+    for term, experts in [(loss.task, [2]), (loss.alignment, [0, 2])]:
+        reached(model, term)
+        assert layer.weight.grad.flatten(1).any(1).nonzero().flatten().tolist() == experts
+    before = layer.norm.moments.running_mean.clone()
+    model.reference(model.read(batch))
+    assert (layer.norm.moments.running_mean != before).any(1).tolist() == [True] + [False] * 5
 
 
 def test_the_terms_on_worked_cases():
-    model = GraphMETRO(4, 3, transforms=["drop_edge"], identity=False, **SMALL)
+    model = GraphMETRO(4, 3, transforms=["drop_edge"], identity=False, plain_gate=True, **SMALL)
     for parameter in model.gate_head.parameters():
         parameter.data.zero_()
     assert model.training_loss(random_batch(4)).gate.item() == pytest.approx(
@@ -156,9 +161,8 @@ def test_a_trained_gate_recognises_each_transform():
         model.training_loss(batch).gate.backward()
         optimiser.step()
     model.eval()
-    clean = model(batch).gate_logits.sigmoid().mean(0)
-    for k, name in enumerate(names, start=1):
-        assert model(transforms.apply(name, batch, 0.9)).gate_logits.sigmoid().mean(0)[k] > clean[k]
+    for k, name in enumerate(model.expert_names):
+        assert model(transforms.apply(name, batch, 0.9)).gate_logits.mean(0).argmax() == k
 
 
 @pytest.mark.parametrize(

@@ -18,24 +18,22 @@ def backbone_pairs(ours, k, theirs):
         for depth, (norm, prelu) in enumerate(theirs.after):
             yield norm.weight, ours.norms[depth].weight, k
             yield norm.bias, ours.norms[depth].bias, k
-            yield prelu.weight, ours.slopes, (depth, k)
-        for conv, weight, scorer in zip(theirs.convs, ours.weights, ours.scorers, strict=True):
-            yield from [
-                (conv.lin.weight, weight, (slice(None), k)),
-                (conv.att_src, scorer, (0, k)),
-                (conv.att_dst, scorer, (1, k)),
-            ]
+            yield prelu.weight, ours.slopes, (k, depth)
+        for plain, conv in zip(theirs.convs, ours.convs, strict=True):
+            yield plain.lin.weight, list(conv.weights), k
+            yield from [(plain.att_src, conv.scorer, (k, 0)), (plain.att_dst, conv.scorer, (k, 1))]
     else:
         for plain, grouped in zip(theirs.parameters(), ours.parameters(), strict=True):
             yield plain, grouped, k
 
 
 def paired(model, peer):
-    if hasattr(model, "group"):
-        yield from backbone_pairs(model.reference, 0, peer.experts[0])
-        for k, plain in enumerate([peer.gate, *peer.experts[1:]]):
-            yield from backbone_pairs(model.group, k, plain)
+    if hasattr(model, "gate"):
+        yield from backbone_pairs(model.gate, 0, peer.gate)
+        for k, plain in enumerate(peer.experts):
+            yield from backbone_pairs(model.experts, k, plain)
         heads = [(peer.head, model.classifier), (peer.gate_head, model.gate_head)]
+        heads += zip(peer.summary.mlp[::2], model.summary.mlp[::2], strict=True)
     else:
         yield from backbone_pairs(model.encoder, 0, peer.encoder)
         heads = [(peer.head, model.head)]
@@ -45,9 +43,17 @@ def paired(model, peer):
         yield from [(plain.weight, ours.weight, ...), (plain.bias, ours.bias, ...)]
 
 
+def part_of(grouped, place, read):
+    parts = grouped if isinstance(grouped, list) else [grouped]
+    return torch.cat([read(part)[place].flatten() for part in parts])
+
+
 def observed(model, batch, seed, gradients):
     torch.manual_seed(seed)
     model.zero_grad()
+    for name, buffer in model.named_buffers():
+        if name.endswith("count"):  # the summary starts anew
+            buffer.zero_()
     (loss := model.training_loss(batch).total).backward()
     return {"loss": loss.detach()} | {
         str(i): g.flatten().clone() for i, g in enumerate(gradients())
@@ -62,7 +68,7 @@ def compare(method, backbone, level, device="cpu", seeds=range(4)):
     assert len(pairs) + (method == "gsat") == len(list(peer.parameters()))
     with torch.no_grad():
         for plain, grouped, place in pairs:
-            plain.copy_(grouped[place].reshape_as(plain))
+            plain.copy_(part_of(grouped, place, torch.detach).view_as(plain))
         if method == "gsat":  # its scorer's dropout cannot be turned off otherwise
             peer.scorer[0].weight.copy_(torch.cat(list(model.scorer.first.weight[:, 0]), dim=1))
             model.scorer.eval(), peer.dropout.eval()
@@ -87,7 +93,7 @@ def compare(method, backbone, level, device="cpu", seeds=range(4)):
             model.to(device),
             moved(batch, device, torch.float32),
             seed,
-            lambda: [g.grad[p] for _, g, p in pairs],
+            lambda: [part_of(g, p, lambda x: x.grad) for _, g, p in pairs],
         )
         with use_backend("reference"):
             plain = [

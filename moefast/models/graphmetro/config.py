@@ -7,8 +7,8 @@ from moefast.models.shift_options import STUDY_PRESETS, ShiftConfig
 
 # A recipe fills the options that are left as None.
 RECIPES: dict[str, dict[str, Any]] = {
-    "paper": {"alignment_weight": 1.0, "identity": True},
-    "released": {"alignment_weight": 0.0, "identity": False},
+    "paper": {"alignment_weight": 1.0, "identity": True, "plain_gate": False},
+    "released": {"alignment_weight": 0.0, "identity": False, "plain_gate": True},
 }
 
 PRESETS = merged(
@@ -33,6 +33,7 @@ PRESETS = merged(
 class GraphMETROConfig(ShiftConfig):
     recipe: str = option("paper", "the authors' paper or their code", choices=tuple(RECIPES))
     shared_encoder: bool = option(False, "experts are small corrections of the reference")
+    plain_gate: bool = option(None, "the published gate, with BatchNorm and without statistics")
     aggregation: str = option("sum", "the weighted sum, or the top expert", choices=("sum", "max"))
     alignment_weight: float = option(None, "weight of the alignment term", minimum=0)
     positive_weight: float = option(4.0, "weight of the gate's positive targets", minimum=0)

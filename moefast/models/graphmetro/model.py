@@ -8,12 +8,13 @@ from moefast.data.graphs import Dataset, GraphBatch
 from moefast.data.schema import LEVELS
 from moefast.models.backbone_method import BackboneMethod, mean
 from moefast.models.graphmetro.config import PRESETS, GraphMETROConfig
+from moefast.models.graphmetro.summary import Summary
 from moefast.models.inputs import Inputs
 from moefast.models.method import SearchSpace
 from moefast.models.shift_options import implied_transforms
 from moefast.nn.linear import linear_parameter
 from moefast.ops._kernel_op import widen
-from moefast.ops._linear import linear
+from moefast.ops._linear import dense_linear
 from moefast.transforms import IDENTITY, as_batch, members
 
 
@@ -58,9 +59,12 @@ class GraphMETRO(BackboneMethod):
 
     def build(self) -> None:
         width, shifts = self.config.hidden_channels, len(self.config.transforms)
-        self.reference = self.new_backbone()  # apart, since it also runs alone
-        # The gate's encoder, and then the other experts: all read the same batch.
-        self.group = self.new_backbone(1 if self.config.shared_encoder else 1 + shifts)
+        plain, self.summary = self.config.plain_gate, None
+        self.experts = self.new_backbone(1 if self.config.shared_encoder else 1 + shifts)
+        # A transform changes a whole batch, so that batch's own statistics would hide it.
+        self.gate = self.new_backbone(normalises=plain)
+        if not plain:
+            self.summary = Summary(self.in_channels, 1 + shifts, self.level)
         self.corrections = nn.ParameterList(
             linear_parameter(width, shifts, width, width)
             for _ in range(2 * self.config.shared_encoder)
@@ -81,20 +85,17 @@ class GraphMETRO(BackboneMethod):
         return [IDENTITY, *self.config.transforms]
 
     def forward(self, batch: Any) -> GraphMETROOutput:
-        gate_logits, embeddings = self._encode(self.read(batch))
+        inputs = self.read(batch)
+        gate_logits, embeddings = self._gate_logits(inputs), self._embeddings(inputs)
         gate, mixed = self._mix(gate_logits, embeddings)
-        return GraphMETROOutput(
-            self.classifier(mixed), gate, gate_logits, torch.stack(embeddings), batch
-        )
+        return GraphMETROOutput(self.classifier(mixed), gate, gate_logits, embeddings, batch)
 
     def loss(self, out: GraphMETROOutput, y: Tensor) -> GraphMETROLoss:
         """As `training_loss`, which spares the other experts' pass over the unchanged batch."""
         return self._shifted_loss(out._batch, y, out.expert_embeddings[0])
 
     def training_loss(self, batch: Any, phase: int = 0) -> GraphMETROLoss:
-        aligns = self.config.alignment_weight and not self._gate_only
-        target = self.embed(self.reference, self.read(batch))[0] if aligns else None
-        return self._shifted_loss(batch, batch.y, target)
+        return self._shifted_loss(batch, batch.y, None)
 
     def own_rates(self) -> dict[str, float]:
         return {"classifier": self.config.classifier_lr}
@@ -117,26 +118,40 @@ class GraphMETRO(BackboneMethod):
     def _gate_only(self) -> bool:
         return self.epoch < 0
 
-    def _encode(self, inputs: Inputs) -> tuple[Tensor, list[Tensor]]:
-        reference = self.embed(self.reference, inputs)
-        gate, *others = self.embed(self.group, inputs).unbind()
-        if self.config.shared_encoder:
-            first, second = self.corrections
-            others = list((reference + linear(linear(reference, first).sigmoid(), second)).unbind())
-        return widen(self.gate_head(gate)), [reference.squeeze(0), *others]
+    def reference(self, inputs: Inputs) -> Tensor:
+        return self.embed(self.experts.first_expert, inputs).squeeze(0)
 
-    def _mix(self, gate_logits: Tensor, embeddings: list[Tensor]) -> tuple[Tensor, Tensor]:
+    def _gate_logits(self, inputs: Inputs) -> Tensor:
+        h = inputs.encoded(self.gate)
+        if self.level == "graph":  # without BatchNorm, a sum would swamp the summary
+            h = inputs.pool(h, "mean" if self.summary else self.config.pooling)
+        logits = widen(self.gate_head(h.squeeze(0)))
+        return logits + self.summary(inputs) if self.summary else logits
+
+    def _embeddings(self, inputs: Inputs) -> Tensor:
+        z = self.embed(self.experts, inputs)
+        if not self.config.shared_encoder:
+            return z
+        first, second = self.corrections
+        return torch.cat([z, z + dense_linear(dense_linear(z, first).sigmoid(), second)])
+
+    def _mix(self, gate_logits: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
         gate = gate_logits.detach().softmax(1)  # the gate learns from its own term alone
         if self.config.aggregation == "max":
             gate = torch.zeros_like(gate).scatter_(1, gate_logits.argmax(1, keepdim=True), 1)
-        mixed = gate[:, :1] * embeddings[0]
-        for k in range(1, len(embeddings)):
-            mixed.addcmul_(gate[:, k : k + 1], embeddings[k])
+        (weight, first), *others = zip(gate.split(1, dim=1), embeddings.unbind(), strict=True)
+        mixed = weight * first
+        for weight, embedding in others:
+            mixed.addcmul_(weight, embedding)
         return gate, mixed
 
     def _shifted_loss(self, batch: Any, y: Tensor, target: Tensor | None) -> GraphMETROLoss:
-        """`target` is the reference's view of the unchanged batch."""
-        batch = as_batch(batch)
+        """`target` is the reference's view of the unchanged batch, if that is at hand."""
+        inputs, batch = self.read(batch), as_batch(batch)
+        if self.summary and self.training:
+            self.summary.measure(inputs, learn=True)
+        if target is None and self.config.alignment_weight and not self._gate_only:
+            target = self.reference(inputs)
         rows = len(batch.x) if self.level == "node" else batch.num_graphs
         if not isinstance(y, Tensor) or y.shape[:1] != (rows,):
             raise ValueError(
@@ -154,7 +169,7 @@ class GraphMETRO(BackboneMethod):
 
     def _terms(self, composition: str, shifted: GraphBatch, target: Tensor | None) -> Tensor:
         inputs = self.read(shifted)
-        gate_logits, embeddings = self._encode(inputs)
+        gate_logits = self._gate_logits(inputs)
         gate = nn.functional.binary_cross_entropy_with_logits(
             gate_logits,
             self.gate_target(composition).expand_as(gate_logits),
@@ -163,7 +178,7 @@ class GraphMETRO(BackboneMethod):
         alignment = nothing = torch.zeros_like(gate)
         if self._gate_only:
             return torch.stack([nothing, gate, nothing])
-        mixed = self._mix(gate_logits, embeddings)[1]
+        mixed = self._mix(gate_logits, self._embeddings(inputs))[1]
         logits = self.classifier(mixed)
         rows, y = self.labelled_rows(shifted.y, logits, inputs.validated)
         if target is not None:

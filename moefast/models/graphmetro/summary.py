@@ -1,0 +1,65 @@
+"""Plain statistics of a graph or node, measured against the unchanged training batches."""
+
+import torch
+from torch import Tensor, nn
+
+from moefast.models.inputs import Inputs
+
+MOST_COLUMNS = 256  # of the features; more would only cost time
+STATISTICS, HIDDEN = 6, 128
+SMALLEST_UPDATE = 0.01
+
+
+class Usual(nn.Module):
+    """Standardises columns by their running moments."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, columns: int) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros(()))
+        self.register_buffer("mean", torch.zeros(columns))
+        self.register_buffer("variance", torch.ones(columns))
+
+    def forward(self, values: Tensor, learn: bool) -> Tensor:
+        if learn and len(values):
+            weight, mean = (
+                self.count.add_(1).reciprocal().clamp(min=SMALLEST_UPDATE),
+                values.mean(0),
+            )
+            self.mean.lerp_(mean, weight)
+            self.variance.lerp_((values - self.mean).square().mean(0), weight)
+        return (values - self.mean) * (self.variance + 1e-5).rsqrt()
+
+
+class Summary(nn.Module):
+    """An encoder does not learn to see feature noise, which only changes a spread. This does."""
+
+    def __init__(self, in_channels: int | tuple[int, ...], outputs: int, level: str) -> None:
+        super().__init__()
+        columns = in_channels if isinstance(in_channels, int) else len(in_channels)
+        self.level, self.stride = level, (columns - 1) // MOST_COLUMNS + 1
+        self.features = Usual(len(range(0, columns, self.stride)))
+        self.statistics = Usual(STATISTICS)
+        self.mlp = nn.Sequential(
+            nn.Linear(STATISTICS, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, outputs)
+        )
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        return self.mlp(self.measure(inputs))
+
+    @torch.no_grad()
+    def measure(self, inputs: Inputs, learn: bool = False) -> Tensor:
+        plan, dtype = inputs.plan, self.features.mean.dtype
+        z = self.features(inputs.x[:, :: self.stride].to(dtype), learn)
+        incoming, outgoing = plan._in_ptr.diff(), plan._out_ptr.diff()
+        size = plan._node_ptr.diff()[plan._node_graph]
+        counts = torch.stack([incoming, outgoing, (incoming - outgoing).abs(), size], dim=1)
+        values = torch.cat(
+            [z.mean(1, True), z.abs().mean(1, True), counts.to(dtype).log1p()], dim=1
+        )
+        if self.level == "graph":
+            values = inputs.pool(values[None], "mean")[0]
+        return self.statistics(values, learn).asinh()  # some never vary in training
