@@ -11,7 +11,7 @@ from torch_geometric.transforms import GDC
 
 from moefast import GraphPlan
 from moefast.data.loader import Loader
-from moefast.models.baselines import ciga, gala, gsat, lirs, uil
+from moefast.models.baselines import ciga, gala, gsat, infomax, lirs, uil
 from moefast.models.baselines.common import contrastive, same_and_others
 from moefast.models.baselines.maskers import Masks
 from moefast.ops._plan import edge_index_of
@@ -205,7 +205,7 @@ def test_lirs_parts():
     assert lirs.cluster_weight(torch.tensor([1, 0.5, 0])).tolist() == pytest.approx(
         [0, (1 - 0.5**0.9) / 0.9, 1 / 0.9]
     )
-    assert lirs.jensen_shannon(torch.zeros(2, 2), torch.eye(2).bool()).item() == pytest.approx(
+    assert infomax.jensen_shannon(torch.zeros(2, 2), torch.eye(2).bool()).item() == pytest.approx(
         0, abs=1e-6
     )
     vectors = torch.cat([torch.randn(24, 2), 30 + torch.randn(8, 2)])
@@ -222,7 +222,7 @@ def test_lirs_diffuses_as_pyg_does():
     looped = torch.cat([line, torch.arange(30).repeat(2, 1)], dim=1)
     transition = GDC().transition_matrix(looped, torch.ones(88), 30, "sym")
     expected = (GDC().diffusion_matrix_exact(*transition, 30, "ppr", alpha=0.2) > 1e-4).nonzero().T
-    got = lirs.diffused(GraphPlan(line + 1, 31, torch.tensor([0] + [1] * 30)))
+    got = infomax.diffused(GraphPlan(line + 1, 31, torch.tensor([0] + [1] * 30)))
     assert edge_index_of(got).tolist() == F.pad(expected + 1, (1, 0)).tolist()
 
 
@@ -232,9 +232,9 @@ def test_lirs_stages(monkeypatch):
         training_set(),
         [],
     )
-    original, batch = lirs.jensen_shannon, loader.graphs.collate(train)
+    original, batch = infomax.jensen_shannon, loader.graphs.collate(train)
     monkeypatch.setattr(
-        lirs, "jensen_shannon", lambda x, own: positives.append(own) or original(x, own)
+        infomax, "jensen_shannon", lambda x, own: positives.append(own) or original(x, own)
     )
     found = []
     for epoch in (-model.lead_epochs(5), -3, 0):

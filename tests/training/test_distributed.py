@@ -10,12 +10,15 @@ import pytest
 
 from moefast.data import load_dataset
 from moefast.training import load_model, metrics
+from tests.training.test_methods import MOTIF
 from tests.training.test_train import TINY, assert_same_run
 
 ROOT = Path(__file__).parents[2]
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
-def torchrun(notes, **environment):
+
+def torchrun(notes, flags=TINY, **environment):
     for rank in (0, 1):
         (notes / f"machine-{rank}").mkdir(parents=True, exist_ok=True)
     launch = (
@@ -30,13 +33,12 @@ def torchrun(notes, **environment):
         "tests.training.rank",
     ]
     environment |= {"NOTES": str(notes), "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
-    arguments = [*command, *TINY, "--out", "run", "--resume"]
+    arguments = [*command, *flags, "--out", "run", "--resume"]
     return subprocess.run(
         arguments, env=os.environ | environment, capture_output=True, text=True, timeout=300
     )
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_ranks_stay_equal_one_writes_and_a_killed_job_resumes(tmp_path):
     dataset = load_dataset("motif", num_graphs=55)
     done = torchrun(whole := tmp_path / "whole")
@@ -64,3 +66,11 @@ def test_ranks_stay_equal_one_writes_and_a_killed_job_resumes(tmp_path):
     assert torchrun(killed, KILL_AT="2").returncode != 0
     assert "resuming after epoch" in torchrun(killed).stdout
     assert_same_run(killed / "machine-0/run", run)
+
+
+@pytest.mark.parametrize("method", ["graphmetro --gate-warm-up 1", "aia"])
+def test_methods_whose_steps_reach_only_some_weights(tmp_path, method):
+    done = torchrun(tmp_path, [*MOTIF, "--epochs", "1", "--method", *method.split()])
+    assert done.returncode == 0, done.stderr
+    leader, other = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in (0, 1))
+    assert leader["weights"] == other["weights"]

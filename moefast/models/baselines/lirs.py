@@ -7,23 +7,19 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
 from torch_geometric.nn import MLP
-from torch_geometric.utils import to_dense_adj
 
 from moefast._options import option
 from moefast.data.loader import Loader
-from moefast.models.backbone_method import mean
 from moefast.models.baselines.common import PenaltyConfig, frozen, k_means
 from moefast.models.baselines.erm import ERM, Loss, Output
 from moefast.models.baselines.gsat import GSAT
+from moefast.models.baselines.infomax import INFOMAX_WIDTH, Infomax
 from moefast.models.baselines.subgraphs import ranks_in_graphs, subgraph, touched_nodes
-from moefast.models.inputs import Inputs
 from moefast.models.method import Presets, SearchSpace
-from moefast.ops._plan import GraphPlan, edge_graphs, edge_index_of
+from moefast.ops._plan import edge_graphs, edge_index_of
 
-TELEPORT, SMALLEST_DIFFUSED = 0.2, 1e-4
-INFOMAX_WIDTH, INFOMAX_SHARE = 64, 0.6  # of the epochs
+INFOMAX_SHARE = 0.6  # of the epochs
 GAMMA = 0.9
 
 
@@ -156,54 +152,6 @@ class LIRS(ERM):
             :, 0
         ]
         return touched_nodes(plan, top & (fall >= self.config.least_effect)[edge_graphs(plan)])
-
-
-class Infomax(nn.Module):
-    """Two views of a batch: as it is, and after diffusion."""
-
-    def __init__(self, plain: nn.Module, diffused: nn.Module) -> None:
-        super().__init__()
-        self.views = nn.ModuleList([plain, diffused])
-        self.projections = nn.ModuleList(
-            MLP([INFOMAX_WIDTH] * 4, norm=None, plain_last=False) for _ in range(2)
-        )
-
-    def forward(self, inputs: Inputs) -> Tensor:
-        (_, first), (_, second) = self._encode(inputs)
-        return first + second
-
-    def loss(self, inputs: Inputs, marked: Tensor) -> Tensor:
-        (h1, g1), (h2, g2) = self._encode(inputs)
-        own = (
-            torch.arange(inputs.num_graphs, device=marked.device)[:, None]
-            == inputs.plan._node_graph
-        )
-        return sum(jensen_shannon(x, own & ~marked) for x in (g1 @ h2.T, g2 @ h1.T)) / 2  # type: ignore[return-value]
-
-    def _encode(self, inputs: Inputs) -> list[list[Tensor]]:
-        found = []
-        for view, plan in zip(self.views, (inputs.plan, diffused(inputs.plan)), strict=True):
-            h = view(inputs.x, plan)
-            vectors = h.squeeze(0), inputs.pool(h, "sum").squeeze(0)
-            found.append([v + mlp(v) for v, mlp in zip(vectors, self.projections, strict=True)])
-        return found
-
-
-def jensen_shannon(scores: Tensor, positive: Tensor) -> Tensor:
-    return mean(softplus(-scores[positive])) + mean(softplus(scores[~positive])) - 2 * math.log(2)
-
-
-def diffused(plan: GraphPlan) -> GraphPlan:
-    """The edges of each graph's personalised PageRank matrix."""
-    graph = plan._node_graph.long()
-    adjacency = to_dense_adj(edge_index_of(plan), graph, batch_size=plan.num_graphs).float()
-    identity = torch.eye(adjacency.size(1), device=plan.device)
-    scale = (adjacency + identity).sum(2, keepdim=True).rsqrt()
-    walk = (1 - TELEPORT) * scale * (adjacency + identity) * scale.mT
-    owner, *ends = (TELEPORT * (identity - walk).inverse() > SMALLEST_DIFFUSED).nonzero().T
-    edge_index = torch.stack(ends) + plan._node_ptr[owner]
-    real = edge_index[0] < plan._node_ptr[owner + 1]  # the matrices are padded
-    return GraphPlan(edge_index[:, real], plan.num_nodes, graph, plan.num_graphs, check=False)
 
 
 def cluster_weight(share: Tensor) -> Tensor:

@@ -14,13 +14,14 @@ RECIPES: dict[str, dict[str, Any]] = {
 PRESETS = merged(
     STUDY_PRESETS,
     {
-        "": {"schedule": "constant", "passes": 1, "drop_last": False, "refresh_batches": 0},
+        "": {"schedule": "constant", "passes": 1, "drop_last": False},
         "own node": {"epochs": 200, "classifier_lr": 1e-3},
         "own graph": {"epochs": 30, "classifier_lr": 1e-3},
-        "webkb": {"lr": 1e-2},
-        "twitch": {"lr": 1e-2},
+        "webkb": {"lr": 1e-2, "refresh_batches": 0},
+        "twitch": {"lr": 1e-2, "refresh_batches": 0},
         "twitter": {"lr": 1e-3, "weight_decay": 0.0, "burn_in": 0.0},
         **{name: {"classifier_lr": 1e-3} for name in ("dblp", "citeseer", "reddit-binary")},
+        "released": {"refresh_batches": 0},
         "twitch released": {"hidden_channels": 128, "epochs": 300},
         "twitter released": {"epochs": 100},
         "sst2 released": {"epochs": 20},
