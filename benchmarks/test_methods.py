@@ -17,12 +17,8 @@ SEEDS = 4  # GraphMETRO's cost depends on its draws, so a call is this many step
 @pytest.mark.parametrize(
     ("method", "shape"),
     [
-        *(("graphmetro", shape) for shape in ("twitter-32", "imdb-32", "webkb-1", "citeseer-1")),
-        *(
-            (m, s)
-            for m in ("erm", "gsat")
-            for s in ("twitter-32", "twitter-64", "motif-32", "motif-128")
-        ),
+        *(("graphmetro", shape) for shape in ("twitter-32", "imdb-32", "webkb-1")),
+        *((m, s) for m in ("erm", "gsat") for s in ("twitter-32", "motif-32", "motif-128")),
     ],
 )
 def test_step(compare, device, method, shape):

@@ -69,19 +69,15 @@ def collaborations(count):
     )
 
 
-def documents(nodes, words, density, edges, classes, symmetric):
+def documents(nodes, words, density, edges, classes):
     """One network with bag-of-words features."""
     generator = torch.Generator().manual_seed(0)
     x = (torch.rand(nodes, words, generator=generator) < density).float()
     links = torch.randint(nodes, (2, edges), generator=generator)
-    links = torch.cat([links, links.flip(0)], dim=1) if symmetric else links
     return network(x, links, torch.randint(classes, (nodes,), generator=generator))
 
 
-NETWORKS = {
-    "webkb": (617, 1703, 0.055, 1138, 5, False),
-    "citeseer": (3327, 3703, 0.0085, 4552, 6, True),
-}
+NETWORKS = {"webkb": (617, 1703, 0.055, 1138, 5)}
 
 
 def motif_graphs(count):

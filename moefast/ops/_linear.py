@@ -76,7 +76,9 @@ def _product_gradients(
     (grad,), found = grads, {}
     if needed[1]:
         found[1] = _product(kernels, grad, weight.mT).sum_to_size(x.shape)
-    if needed[2]:
+    if needed[2] and weight.size(1) > 8 * weight.size(2):  # BLAS prefers long rows in the result
+        found[2] = _product(kernels, x.mT, grad.mT).mT.sum_to_size(weight.shape)
+    elif needed[2]:
         found[2] = _product(kernels, grad.mT, x.mT).sum_to_size(weight.shape)
     return found
 

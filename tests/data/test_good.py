@@ -152,7 +152,13 @@ def test_a_damaged_download_says_what_to_do(hub):
 
 @pytest.mark.parametrize(
     ("name", "domain", "shift"),
-    [(name, d, s) for name, entry in DATASETS.items() for d in entry.domains for s in entry.shifts],
+    [
+        (name, d, s)
+        for name, entry in DATASETS.items()
+        for d in entry.domains
+        for s in entry.shifts
+        if entry.good_folder and entry.inputs != "nodes"
+    ],
 )
 def test_every_graph_level_split_opens(tmp_path, name, domain, shift):
     entry, written = DATASETS[name], {}

@@ -9,7 +9,6 @@ from torch_geometric.datasets import FakeDataset
 
 from moefast.data.loader import Loader
 from moefast.data.own import own_dataset, read_records
-from moefast.data.pyg import read_collection
 from tests.data.test_good import Touch
 from tests.helpers import graphs_from, random_graphs
 
@@ -33,11 +32,12 @@ def test_mutag_as_any_pyg_saved_it_equals_its_tu_folder(raw, tmp_path, layout):
     assert torch.equal(saved.edge_attr.argmax(1), folder.edge_attr[:, 0])
 
 
-def test_a_node_dataset_opens_but_is_not_trained_on(raw):
-    path = raw / "pyg_pt/cornell_zip_dict.pt.gz"
-    assert read_collection(path).graphs().x.shape == (183, 1703)
+def test_node_labels_of_several_graphs_are_refused():
+    graphs = random_graphs(3)
+    for graph in graphs:
+        graph.y = torch.zeros(graph.num_nodes, dtype=torch.int64)
     with pytest.raises(ValueError, match="a label for each node"):
-        dataset_of(path)
+        dataset_of(graphs)
 
 
 SAVES = {

@@ -72,7 +72,8 @@ def compare(method, backbone, level, device="cpu", seeds=range(4)):
         if method == "gsat":  # its scorer's dropout cannot be turned off otherwise
             peer.scorer[0].weight.copy_(torch.cat(list(model.scorer.first.weight[:, 0]), dim=1))
             model.scorer.eval(), peer.dropout.eval()
-    graphs, index = graphs_from(random_graphs(7, sizes=[16, 9, 1, 22, 12, 17])), torch.arange(6)
+    # BatchNorm over a handful of rows, as in a virtual node, would magnify rounding.
+    graphs, index = graphs_from(random_graphs(7, sizes=[6, 9, 1, 4] * 6)), torch.arange(24)
     if level == "node":
         graphs = network(torch.randn(60, 7), random_edges([60], 8)[0], torch.randint(3, (60,)))
         index = torch.arange(0, 60, 2)
