@@ -96,7 +96,7 @@ def gate_accuracy(model: Any, loader: Loader, index: Tensor) -> tuple[float, flo
     for name in model.config.compositions:
         target = model.gate_target(name).bool()
         batches = shifted_batches(loader, index, name, model.config.strength, 1)
-        answers = torch.cat([model(after).gate_logits > 0 for _, after in batches])
+        answers = torch.cat([model.gate_logits(model.read(after)) > 0 for _, after in batches])
         right.append((answers == target).float().mean())
         absent.append((~target).float().mean())
     return float(torch.stack(right).mean()), float(torch.stack(absent).mean())
@@ -110,7 +110,7 @@ def shift_mixture(
     loader, parts = Loader(graphs, run._device), []
     for before, after in shifted_batches(loader, index, name, run._config.model.strength, 1):
         rows = surviving(before, after)
-        parts += [model(after).gate_logits[rows] for model in run.models.values()]
+        parts += [model.gate_logits(model.read(after))[rows] for model in run.models.values()]
     if not len(logits := torch.cat(parts)):
         raise ValueError(f"none of the nodes is left after {name}")
     return torch.stack([logits.sigmoid().mean(0), logits.softmax(1).mean(0)]).cpu()

@@ -86,7 +86,7 @@ class GraphMETRO(BackboneMethod):
 
     def forward(self, batch: Any) -> GraphMETROOutput:
         inputs = self.read(batch)
-        gate_logits, embeddings = self._gate_logits(inputs), self._embeddings(inputs)
+        gate_logits, embeddings = self.gate_logits(inputs), self._embeddings(inputs)
         gate, mixed = self._mix(gate_logits, embeddings)
         return GraphMETROOutput(self.classifier(mixed), gate, gate_logits, embeddings, batch)
 
@@ -121,7 +121,7 @@ class GraphMETRO(BackboneMethod):
     def reference(self, inputs: Inputs) -> Tensor:
         return self.embed(self.experts.first_expert, inputs).squeeze(0)
 
-    def _gate_logits(self, inputs: Inputs) -> Tensor:
+    def gate_logits(self, inputs: Inputs) -> Tensor:
         h = inputs.encoded(self.gate)
         if self.level == "graph":  # without BatchNorm, a sum would swamp the summary
             h = inputs.pool(h, "mean" if self.summary else self.config.pooling)
@@ -169,7 +169,7 @@ class GraphMETRO(BackboneMethod):
 
     def _terms(self, composition: str, shifted: GraphBatch, target: Tensor | None) -> Tensor:
         inputs = self.read(shifted)
-        gate_logits = self._gate_logits(inputs)
+        gate_logits = self.gate_logits(inputs)
         gate = nn.functional.binary_cross_entropy_with_logits(
             gate_logits,
             self.gate_target(composition).expand_as(gate_logits),
