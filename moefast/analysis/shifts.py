@@ -108,9 +108,10 @@ def shift_mixture(
 ) -> Tensor:
     """[2, K + 1]: the gate's mean sigmoid and mean softmax, over the rows and the run's seeds."""
     loader, parts = Loader(graphs, run._device), []
+    models: list[Any] = list(run.models.values())
     for before, after in shifted_batches(loader, index, name, run._config.model.strength, 1):
         rows = surviving(before, after)
-        parts += [model.gate_logits(model.read(after))[rows] for model in run.models.values()]
+        parts += [model.gate_logits(model.read(after))[rows] for model in models]
     if not len(logits := torch.cat(parts)):
         raise ValueError(f"none of the nodes is left after {name}")
     return torch.stack([logits.sigmoid().mean(0), logits.softmax(1).mean(0)]).cpu()
