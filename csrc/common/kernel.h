@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 #include <type_traits>
-#include <utility>
 #include <vector>
 
 #include "common/host_device.h"
@@ -21,6 +21,10 @@ struct Array {
   int64_t shape[kMaxDims] = {};
 
   MOEFAST_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+  template <class U, class = std::enable_if_t<std::is_same_v<U, const T>>>
+  operator Array<U>() const {
+    return {data, {shape[0], shape[1], shape[2], shape[3]}};
+  }
   MOEFAST_HOST_DEVICE T& operator[](int64_t i) const { return data[i]; }
   MOEFAST_HOST_DEVICE T* row(int64_t i) const { return data + i * shape[1]; }
   // Row i of expert k in [K, N, F]. A first dimension of 1 is shared by all experts.
@@ -33,6 +37,12 @@ using In = Array<const float>;
 using Out = Array<float>;
 using Index = Array<const int32_t>;
 using Seed = Array<const int64_t>;
+
+// A batch's edges, and their numbers grouped by target and by source.
+struct Adjacency {
+  using Fields = std::tuple<Index, Index, Index, Index, Index, Index>;
+  Index source, target, in_ptr, in_edge, out_ptr, out_edge;
+};
 
 enum class Type { kNone, kNumber, kFloat32, kInt32, kInt64 };
 
@@ -66,23 +76,54 @@ T convert(const Argument& argument) {
 
 using Arguments = std::vector<Argument>;
 
-template <class... Parameters, size_t... I>
-void unpack(void (*function)(Parameters...), const Arguments& arguments,
-            std::index_sequence<I...>) {
-  function(convert<Parameters>(arguments[I])...);
-}
+template <class T, class = void>
+constexpr bool kIsGroup = false;
+template <class T>
+constexpr bool kIsGroup<T, std::void_t<typename T::Fields>> = true;
+
+// Hands out arguments in order. A struct that lists its `Fields` takes one for each of them.
+class ArgumentReader {
+ public:
+  explicit ArgumentReader(const Arguments& arguments) : arguments_(arguments) {}
+
+  template <class... Ts>
+  std::tuple<Ts...> read(std::tuple<Ts...>*) {
+    return {next<Ts>()...};
+  }
+
+  void expect(bool at_end) const {
+    if (at_end != (position_ == arguments_.size())) {
+      throw std::invalid_argument("wrong number of arguments: rebuild moefast's extension");
+    }
+  }
+
+ private:
+  template <class T>
+  T next() {
+    if constexpr (kIsGroup<T>) {
+      return std::apply([](auto... fields) { return T{fields...}; },
+                        read(static_cast<typename T::Fields*>(nullptr)));
+    } else {
+      expect(false);
+      return convert<T>(arguments_[position_++]);
+    }
+  }
+
+  const Arguments& arguments_;
+  size_t position_ = 0;
+};
 
 template <class... Parameters>
 void apply(void (*function)(Parameters...), const Arguments& arguments) {
-  if (arguments.size() != sizeof...(Parameters)) {
-    throw std::invalid_argument("wrong number of arguments: rebuild moefast's extension");
-  }
-  unpack(function, arguments, std::index_sequence_for<Parameters...>{});
+  ArgumentReader reader(arguments);
+  const auto values = reader.read(static_cast<std::tuple<Parameters...>*>(nullptr));
+  reader.expect(true);
+  std::apply(function, values);
 }
 
 template <auto function>
 void run(const Arguments& arguments) {
-  apply(function, arguments);
+  moefast::apply(function, arguments);
 }
 
 struct Kernel {
@@ -94,6 +135,7 @@ struct Kernel {
 struct Target {
   std::string name;
   std::vector<Kernel> kernels;
+  int64_t (*run_at_peak)(int64_t rounds) = nullptr;  // returns the multiply-adds that it did
 };
 
 // The targets that this processor can run, fastest first.

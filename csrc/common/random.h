@@ -10,9 +10,11 @@ namespace moefast {
 
 constexpr int kDropoutBits = 24;
 
+constexpr uint64_t kCounterStep = 0x9E3779B97F4A7C15ull;
+
 // Output number `counter` of the SplitMix64 generator that starts at `key`.
 MOEFAST_HOST_DEVICE uint64_t draw(uint64_t key, uint64_t counter) {
-  uint64_t z = key + (counter + 1) * 0x9E3779B97F4A7C15ull;
+  uint64_t z = key + (counter + 1) * kCounterStep;
   z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9ull;
   z = (z ^ (z >> 27)) * 0x94D049BB133111EBull;
   return z ^ (z >> 31);
@@ -20,6 +22,11 @@ MOEFAST_HOST_DEVICE uint64_t draw(uint64_t key, uint64_t counter) {
 
 MOEFAST_HOST_DEVICE uint64_t row_key(uint64_t seed, uint64_t expert, uint64_t row) {
   return draw(draw(seed, expert), row);
+}
+
+// The seed under which expert `first` has the number 0.
+inline int64_t seed_from_expert(uint64_t seed, uint64_t first) {
+  return static_cast<int64_t>(seed + first * kCounterStep);
 }
 
 // Gumbel or logistic noise.

@@ -6,24 +6,44 @@
 
 namespace moefast::MOEFAST_TARGET {
 
+// The fields of moefast.ops._activate.Activation.
+struct Prologue {
+  using Fields = std::tuple<In, In, In, In, In, Seed, double, bool, Index>;
+  In x, mean = {}, rstd = {}, gain = {}, shift = {};
+  Seed seed = {};
+  double dropout = 0;
+  bool batch_stats = false;
+  Index count = {};
+};
+
+struct PrologueGradients {
+  using Fields = std::tuple<Out, Out, Out>;
+  Out x, gain, shift;
+};
+
 class Activation {
  public:
-  Activation(In x, In mean, In rstd, In gain, In shift, Seed seed, double dropout)
-      : x_(x),
-        rstd_(rstd),
-        width_(x.shape[2]),
-        seed_(seed ? seed[0] : 0),
-        threshold_(static_cast<uint32_t>(dropout * (1 << kDropoutBits))),
-        boost_(static_cast<float>(1 / (1 - dropout))),
-        centers_(x.shape[0], width_),
-        scales_(x.shape[0], width_),
-        offsets_(x.shape[0], width_) {
-    for (int64_t k = 0; k < x.shape[0]; ++k) {
-      for (int64_t c = 0; c < width_; ++c) {
-        centers_[k][c] = mean ? mean.row(k)[c] : 0;
-        scales_[k][c] = (rstd ? rstd.row(k)[c] : 1) * (gain ? gain.row(k)[c] : 1) * boost_;
-        offsets_[k][c] = shift ? shift.row(k)[c] * boost_ : 0;
-      }
+  explicit Activation(const Prologue& in)
+      : x_(in.x),
+        rstd_(in.rstd),
+        batch_stats_(in.batch_stats),
+        count_(in.count),
+        width_(x_.shape[2]),
+        seed_(in.seed ? in.seed[0] : 0),
+        threshold_(static_cast<uint32_t>(in.dropout * (1 << kDropoutBits))),
+        boost_(static_cast<float>(1 / (1 - in.dropout))),
+        centers_(x_.shape[0], width_),
+        scales_(x_.shape[0], width_),
+        offsets_(x_.shape[0], width_) {
+    for (int64_t k = 0; k < x_.shape[0]; ++k) {
+      for_vectors(width_, [&](auto at) {
+        const auto get = [&](In array, float absent) {
+          return array ? at.get(array.row(k)) : splat(absent);
+        };
+        at.set(centers_[k], get(in.mean, 0));
+        at.set(scales_[k], get(in.rstd, 1) * get(in.gain, 1) * boost_);
+        at.set(offsets_[k], get(in.shift, 0) * boost_);
+      });
     }
   }
 
@@ -81,13 +101,13 @@ class Activation {
   }
 
   // Reduces the blocks' sums, then adds the gradient that flows through the batch's statistics.
-  void finish_backward(const Blocks& blocks, const Scratch<float>& sums, bool batch_stats,
-                       Index count, Out grad_x, Out grad_gain, Out grad_shift) const {
-    const int64_t rows = real_rows(count, blocks.rows), parts = blocks.per_expert();
+  void finish_backward(const Blocks& blocks, const Scratch<float>& sums,
+                       PrologueGradients grads) const {
+    const int64_t rows = real_rows(count_, blocks.rows), parts = blocks.per_expert();
     const int threads = threads_for(blocks.experts * rows * width_);
     const Scratch<float> constants(blocks.experts, width_), slopes(blocks.experts, width_);
     parallel_for(blocks.experts, threads, [&](int64_t k, int) {
-      float *gain = grad_gain.row(k), *shift = grad_shift.row(k);
+      float *gain = grads.gain.row(k), *shift = grads.shift.row(k);
       sum_partials(sums, k * parts, parts, 0, width_, shift);
       sum_partials(sums, k * parts, parts, width_, width_, gain);
       for (int64_t c = 0; c < width_; ++c) {
@@ -98,14 +118,14 @@ class Activation {
         gain[c] *= boost_ * rstd;
       }
     });
-    if (!batch_stats) return;
+    if (!batch_stats_) return;
     const Blocks real{blocks.experts, rows, blocks.block_rows};
     parallel_for(real.count(), threads, [&](int64_t task, int) {
       const auto [k, begin, end] = real[real.count() - 1 - task];  // the last are still in cache
       const float *center = centers_[k], *constant = constants[k], *slope = slopes[k];
       for (int64_t row = begin; row < end; ++row) {
         const float* x = x_.row(k, row);
-        float* grad = grad_x.row(k, row);
+        float* grad = grads.x.row(k, row);
         for_vectors(width_, [=](auto at) {
           const Vec centered = at.get(x) - at.get(center);
           at.set(grad, at.get(grad) + mul_add(centered, at.get(slope), at.get(constant)));
@@ -131,6 +151,8 @@ class Activation {
   }
 
   In x_, rstd_;
+  bool batch_stats_;
+  Index count_;
   int64_t width_;
   uint64_t seed_;
   uint32_t threshold_;
@@ -138,9 +160,9 @@ class Activation {
   Scratch<float> centers_, scales_, offsets_;
 };
 
-inline void activate(In x, In mean, In rstd, In gain, In shift, Seed seed, double dropout,
-                     bool /*batch_stats*/, Index /*count*/, In slope, Out out) {
-  const Activation activation(x, mean, rstd, gain, shift, seed, dropout);
+inline void activate(Prologue in, In slope, Out out) {
+  const In x = in.x;
+  const Activation activation(in);
   const Blocks blocks{x.shape[0], x.shape[1], 64};
   const int threads = threads_for(x.shape[0] * x.shape[1] * x.shape[2]);
   parallel_for(blocks.count(), threads, [&](int64_t task, int) {
@@ -156,11 +178,12 @@ inline void activate(In x, In mean, In rstd, In gain, In shift, Seed seed, doubl
   });
 }
 
-inline void activate_backward(In grad, In x, In mean, In rstd, In gain, In shift, Seed seed,
-                              double dropout, bool batch_stats, Index count, In slope, Out grad_x,
-                              Out grad_gain, Out grad_shift, Out grad_slope) {
+inline void activate_backward(In grad, Prologue in, In slope, PrologueGradients grads,
+                              Out grad_slope) {
+  const In x = in.x;
+  const Out grad_x = grads.x;
   const int64_t width = x.shape[2];
-  const Activation activation(x, mean, rstd, gain, shift, seed, dropout);
+  const Activation activation(in);
   const Blocks blocks{x.shape[0], x.shape[1], 64};
   const int threads = threads_for(x.shape[0] * x.shape[1] * width);
   const Scratch<float> sums(blocks.count(), 3 * width), rows(threads, width);
@@ -178,7 +201,7 @@ inline void activate_backward(In grad, In x, In mean, In rstd, In gain, In shift
       activation.backward(k, row, rows[thread], grad.row(k, row), grad_x.row(k, row), sums[task]);
     }
   });
-  activation.finish_backward(blocks, sums, batch_stats, count, grad_x, grad_gain, grad_shift);
+  activation.finish_backward(blocks, sums, grads);
   for (int64_t k = 0; slope && k < blocks.experts; ++k) {
     const int64_t parts = blocks.per_expert();
     sum_partials(sums, k * parts, parts, 2 * width, width, grad_slope.row(k));

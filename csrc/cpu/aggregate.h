@@ -18,22 +18,42 @@ struct Message {
   }
 };
 
+struct MessageWeights {
+  using Fields = std::tuple<In, In, In, In, Index>;
+  In edge, self, edge_attr, node;
+  Index edge_kind;
+};
+
+struct MessageGradients {
+  using Fields = std::tuple<Out, Out, Out>;
+  Out edge, self, edge_attr;
+};
+
 struct Messages {
   In x, edge_weight, edge_attr, node_weight;
   Index edge_kind, source, in_ptr, in_edge;
 
-  float weight(int64_t k, int64_t e) const { return edge_weight ? edge_weight.row(k)[e] : 1; }
-  float scale(int64_t k, int64_t v) const { return node_weight ? node_weight.row(k)[v] : 1; }
-  int64_t degree(int64_t v) const { return in_ptr[v + 1] - in_ptr[v]; }
-  // With `edge_kind`, edge_attr is a table of a few rows that the edges share.
-  int64_t attr_row(int64_t e) const { return edge_kind ? edge_kind[e] : e; }
-  void check_kinds() const {
+  Messages(In values, const MessageWeights& weights, const Adjacency& graph)
+      : x(values),
+        edge_weight(weights.edge),
+        edge_attr(weights.edge_attr),
+        node_weight(weights.node),
+        edge_kind(weights.edge_kind),
+        source(graph.source),
+        in_ptr(graph.in_ptr),
+        in_edge(graph.in_edge) {
     for (int64_t e = 0; edge_kind && e < source.shape[0]; ++e) {
       if (edge_kind[e] < 0 || edge_kind[e] >= edge_attr.shape[1]) {
         throw std::invalid_argument("an edge's category is out of range");
       }
     }
   }
+
+  float weight(int64_t k, int64_t e) const { return edge_weight ? edge_weight.row(k)[e] : 1; }
+  float scale(int64_t k, int64_t v) const { return node_weight ? node_weight.row(k)[v] : 1; }
+  int64_t degree(int64_t v) const { return in_ptr[v + 1] - in_ptr[v]; }
+  // With `edge_kind`, edge_attr is a table of a few rows that the edges share.
+  int64_t attr_row(int64_t e) const { return edge_kind ? edge_kind[e] : e; }
   Message along(int64_t k, int64_t e) const {
     return {x.row(k, source[e]), edge_attr ? edge_attr.row(k, attr_row(e)) : nullptr,
             scale(k, source[e])};
@@ -53,13 +73,11 @@ struct Messages {
 
 constexpr int64_t kNodesPerTask = 64;
 
-inline void aggregate(In x, In edge_weight, In self_weight, In edge_attr, In node_weight,
-                      Index edge_kind, Index source, Index /*target*/, Index in_ptr, Index in_edge,
-                      Index /*out_ptr*/, Index /*out_edge*/, int reduce, Out out) {
+inline void aggregate(In x, MessageWeights weights, Adjacency graph, int reduce, Out out) {
   const int64_t experts = out.shape[0], nodes = out.shape[1], width = out.shape[2];
-  const Messages messages{x,         edge_weight, edge_attr, node_weight,
-                          edge_kind, source,      in_ptr,    in_edge};
-  messages.check_kinds();
+  const Index source = graph.source, in_ptr = graph.in_ptr, in_edge = graph.in_edge;
+  const In self_weight = weights.self;
+  const Messages messages(x, weights, graph);
   const Blocks blocks{experts, nodes, kNodesPerTask};
   const int threads = threads_for(experts * (nodes + source.shape[0]) * (width + kLanes) / 2);
   parallel_for(blocks.count(), threads, [&](int64_t task, int) {
@@ -115,15 +133,15 @@ inline void share_among_ties(const Messages& messages, In grad, int reduce, int 
 }
 
 // Walks each node's outgoing edges. Gradients that are absent are not computed.
-inline void aggregate_backward(In grad, In x, In edge_weight, In self_weight, In edge_attr,
-                               In node_weight, Index edge_kind, Index source, Index target,
-                               Index in_ptr, Index in_edge, Index out_ptr, Index out_edge,
-                               int reduce, int /*wanted*/, Out grad_x, Out grad_edge_weight,
-                               Out grad_self_weight, Out grad_edge_attr) {
+inline void aggregate_backward(In grad, In x, MessageWeights weights, Adjacency graph, int reduce,
+                               int /*wanted*/, Out grad_x, MessageGradients grads) {
   const int64_t experts = grad.shape[0], nodes = grad.shape[1], width = grad.shape[2];
-  const Messages messages{x,         edge_weight, edge_attr, node_weight,
-                          edge_kind, source,      in_ptr,    in_edge};
-  messages.check_kinds();
+  const Index source = graph.source, target = graph.target, edge_kind = weights.edge_kind;
+  const Index out_ptr = graph.out_ptr, out_edge = graph.out_edge;
+  const In self_weight = weights.self, edge_attr = weights.edge_attr;
+  const Out grad_edge_weight = grads.edge, grad_self_weight = grads.self,
+            grad_edge_attr = grads.edge_attr;
+  const Messages messages(x, weights, graph);
   const int threads = threads_for(experts * (nodes + source.shape[0]) * (width + kLanes));
 
   const Scratch<float> max_state(2, is_max(reduce) ? experts * nodes * width : 0);

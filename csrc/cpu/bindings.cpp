@@ -10,7 +10,7 @@ PYBIND11_MODULE(_C, module) {
   const py::handle threads =
       py::object(py::module_::import("torch").attr("get_num_threads")).release();
 
-  py::dict targets;
+  py::dict targets, peaks;
   for (const Target& target : supported_targets()) {
     py::dict kernels;
     for (const Kernel& kernel : target.kernels) {
@@ -22,8 +22,13 @@ PYBIND11_MODULE(_C, module) {
       });
     }
     targets[target.name.c_str()] = kernels;
+    peaks[target.name.c_str()] = py::cpp_function([=, run = target.run_at_peak](int64_t rounds) {
+      set_thread_count(threads().cast<int>());
+      return run(rounds);
+    });
   }
   module.attr("targets") = targets;  // instruction set -> name -> kernel, fastest set first
+  module.attr("run_at_peak") = peaks;
 
   py::class_<Buffer>(module, "Buffer", py::buffer_protocol())
       .def(py::init<size_t>())

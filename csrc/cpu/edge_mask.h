@@ -24,10 +24,25 @@ inline void edge_noise(Seed seed, Index rows, int64_t experts, int64_t column, b
   });
 }
 
+// The layers of the edge MLP that follow the projection.
+struct EdgeScorer {
+  using Fields = std::tuple<In, In, In>;
+  In b1, w2, b2;
+};
+
 // Without `noise` or `seed` only the logits are written. `slope` is d mask / d logit.
-inline void edge_mask(In projected, In b1, In w2, In b2, In noise, Seed seed, Index source,
-                      Index target, Index /*in_ptr*/, Index /*in_edge*/, Index /*out_ptr*/,
-                      Index /*out_edge*/, float tau, bool hard, Out logits, Out mask, Out slope) {
+struct MaskResults {
+  using Fields = std::tuple<Out, Out, Out>;
+  Out logits, mask, slope;
+};
+
+// `active` [K, E, words], if given, marks each edge's hidden units that are not zero.
+inline void score_edges(In projected, EdgeScorer scorer, In noise, Seed seed,
+                        const Adjacency& graph, float tau, bool hard, MaskResults scores,
+                        Array<int64_t> active) {
+  const In b1 = scorer.b1, w2 = scorer.w2, b2 = scorer.b2;
+  const Out logits = scores.logits, mask = scores.mask, slope = scores.slope;
+  const Index source = graph.source, target = graph.target;
   const int64_t experts = logits.shape[0], edges = logits.shape[1], width = projected.shape[3];
   const Blocks blocks{1, edges, 64};
   parallel_for(blocks.count(), threads_for(experts * edges * (width + 64)), [&](int64_t task, int) {
@@ -38,12 +53,18 @@ inline void edge_mask(In projected, In b1, In w2, In b2, In noise, Seed seed, In
         const float* from = projection(projected, source[e], k, kSource);
         const float* to = projection(projected, target[e], k, kTarget);
         Vec even{}, odd{};
-        for_vectors(width, [&](auto at) {
-          const Vec hidden = relu(at.get(from) + at.get(to) + at.get(bias));
-          const Vec next = mul_add(hidden, at.get(weight), even);
-          even = odd;
-          odd = next;
-        });
+        for (int64_t first = 0; first < width; first += kWord) {
+          uint64_t nonzero = 0;
+          for_vectors(std::min(kWord, width - first), [&](auto at) {
+            const Vec hidden =
+                relu(at.get(from + first) + at.get(to + first) + at.get(bias + first));
+            const Vec next = mul_add(hidden, at.get(weight + first), even);
+            even = odd;
+            odd = next;
+            nonzero |= nonzero_bits(hidden) << at.column;
+          });
+          if (active) active.row(k, e)[first / kWord] = static_cast<int64_t>(nonzero);
+        }
         logits.row(k)[e] = sum(even + odd) + b2[k];
       }
       for (int64_t e = block.begin; mask && e < block.end; ++e) {
@@ -58,21 +79,25 @@ inline void edge_mask(In projected, In b1, In w2, In b2, In noise, Seed seed, In
   });
 }
 
-inline void edge_mask_backward(In grad, In projected, In b1, In w2, Index source, Index target,
-                               Index in_ptr, Index in_edge, Index out_ptr, Index out_edge,
+inline void edge_mask(In projected, EdgeScorer scorer, In noise, Seed seed, Adjacency graph,
+                      float tau, bool hard, MaskResults scores) {
+  score_edges(projected, scorer, noise, seed, graph, tau, hard, scores, {});
+}
+
+inline void edge_mask_backward(In grad, In projected, In b1, In w2, Adjacency graph,
                                Out grad_projected, Out grad_b1, Out grad_w2) {
   const int64_t nodes = projected.shape[0], experts = projected.shape[1];
   const int64_t width = projected.shape[3];
   const Blocks blocks{1, nodes, 32};
   const int64_t parts = blocks.count();
-  const int threads = threads_for(experts * (nodes + source.shape[0]) * width);
+  const int threads = threads_for(experts * (nodes + graph.source.shape[0]) * width);
   const Scratch<float> b1_sums(experts * parts, width), w2_sums(experts * parts, width);
 
   // The gradient of one node's projection for one end, summed over the edges at that end.
   const auto gather = [&](auto end, int64_t v, int64_t k, float* w2_sum) {
-    const Index &ptr = end == kSource ? out_ptr : in_ptr,
-                &edge = end == kSource ? out_edge : in_edge;
-    const Index& neighbour = end == kSource ? target : source;
+    const Index &ptr = end == kSource ? graph.out_ptr : graph.in_ptr,
+                &edge = end == kSource ? graph.out_edge : graph.in_edge;
+    const Index& neighbour = end == kSource ? graph.target : graph.source;
     const float *own = projection(projected, v, k, end), *bias = b1.row(k), *weight = w2.row(k);
     float* total = projection(grad_projected, v, k, end);
     fill(total, width, 0);

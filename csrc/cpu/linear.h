@@ -1,130 +1,19 @@
 // K linear layers that skip their input's zeros, with the activation ahead of them fused in.
 #pragma once
 
-#include "cpu/tile_products.h"
+#include "cpu/few_rows.h"
 
 namespace moefast::MOEFAST_TARGET {
 
-// Rows in equal blocks, and each expert's blocks in as few parts as keep all threads busy.
-struct Partition {
-  int64_t parts, blocks_per_part;
-  Blocks blocks;
-
-  Partition(int64_t experts, int64_t rows, int threads) {
-    parts = std::min(threads / std::gcd<int64_t>(experts, threads), rows / kWord + 1);
-    blocks_per_part = rows / (parts * kBlockRows) + 1;
-    blocks = {experts, rows, round_up(rows / (parts * blocks_per_part) + 1, kDenseRows)};
-  }
-
-  int64_t tasks() const { return blocks.experts * parts; }
-
-  // Calls body(id, block, next) for a task's blocks in turn. The last one's `next` is empty.
-  template <class Body>
-  void for_blocks(int64_t task, Body body) const {
-    const int64_t base = task / parts * blocks.per_expert();
-    const int64_t first = base + task % parts * blocks_per_part;
-    const int64_t end = std::min(first + blocks_per_part, base + blocks.per_expert());
-    for (int64_t id = first; id < end; ++id)
-      body(id, blocks[id], id + 1 < end ? blocks[id + 1] : Block{});
-  }
-};
-
-template <class T>
-void prefetch_rows(Prefetcher& ahead, Array<T> array, Block block) {
-  if (array) ahead.add(array.row(block.expert, block.begin), block.size() * array.shape[2]);
-}
-
-// Each thread's current block of input rows, activated, with their zero patterns.
-class InputBlocks {
- public:
-  InputBlocks(In x, const Activation* activation, int threads)
-      : width(x.shape[2]),
-        words(ceil_div(width, kWord)),
-        stride((ceil_div(width, kLine) | 1) *
-               kLine),  // an odd number of cache lines spreads a column
-        x_(x),
-        activation_(activation),
-        values_(threads, kBlockRows * stride),
-        bits_(threads, words * kBlockRows) {}
-
-  void read(Block block, int thread) const {
-    std::fill_n(bits_[thread], words * kBlockRows, 0);
-    for (int64_t r = 0; r < block.size(); ++r) {
-      float* values = row(thread, r);
-      uint64_t* pattern = bits_[thread] + r;
-      if (activation_) {
-        activation_->forward(block.expert, block.begin + r, values, pattern, kBlockRows);
-        continue;
-      }
-      const float* x = x_.row(block.expert, block.begin + r);
-      for (int64_t first = 0; first < width; first += kWord, pattern += kBlockRows) {
-        uint64_t nonzero = 0;
-        for_vectors(std::min(kWord, width - first), [=, &nonzero](auto at) {
-          const Vec value = at.get(x + first);
-          at.set(values + first, value);
-          nonzero |= nonzero_bits(value) << at.column;
-        });
-        *pattern = nonzero;
-      }
-    }
-  }
-
-  float* row(int thread, int64_t r) const { return values_[thread] + r * stride; }
-  uint64_t* bits(int thread, int64_t word) const { return bits_[thread] + word * kBlockRows; }
-
-  const int64_t width, words, stride;
-
- private:
-  In x_;
-  const Activation* activation_;
-  Scratch<float> values_;
-  Scratch<uint64_t> bits_;
-};
-
-// Weights [K, out, in], transposed and stored tile by tile. An expert that one task has to itself
-// is packed by that task, into a buffer that stays in its thread's cache.
-class PackedWeights {
- public:
-  PackedWeights(In weight, Tiling tiling, const Partition& partition, int threads)
-      : weight_(weight),
-        tiling_(tiling),
-        shared_(partition.parts > 1),
-        data_(shared_ ? weight.shape[0] : threads, weight.shape[2] * tiling.padded()) {
-    parallel_for(shared_ ? weight.shape[0] * tiling.count : 0, threads, [&](int64_t task, int) {
-      pack(task / tiling.count, task % tiling.count, data_[task / tiling.count]);
-    });
-  }
-
-  const float* for_task(int64_t k, int thread) const {
-    if (shared_) return data_[k];
-    for (int64_t t = 0; weight_ && t < tiling_.count; ++t) pack(k, t, data_[thread]);
-    return data_[thread];
-  }
-
- private:
-  void pack(int64_t k, int64_t t, float* expert) const {
-    const int64_t depth = weight_.shape[2], stride = tiling_.stride(t);
-    float* packed = expert + tiling_.offset(t, 0, depth);
-    for (int64_t i = 0; tiling_.columns(t) < stride && i < depth; ++i) {
-      store(packed + (i + 1) * stride - kLanes, Vec{});
-    }
-    transpose(weight_.row(k, tiling_.begin(t)), depth, tiling_.columns(t), depth, packed, stride);
-  }
-
-  In weight_;
-  Tiling tiling_;
-  bool shared_;
-  Scratch<float> data_;
-};
-
 // out = activation(x) weight^T + bias if `rectify`, else x weight^T + bias.
-inline void linear(In x, In mean, In rstd, In gain, In shift, Seed seed, double dropout,
-                   bool /*batch_stats*/, Index /*count*/, bool rectify, In weight, In bias,
-                   Out out) {
+inline void linear(Prologue in, bool rectify, In weight, In bias, Out out) {
+  const In x = in.x;
   const int64_t experts = out.shape[0], rows = out.shape[1];
   const Tiling tiling(out.shape[2]);
   const int threads = threads_for(experts * (rows + kLanes) * x.shape[2] * tiling.vectors);
-  const Activation activation(x, mean, rstd, gain, shift, seed, dropout);
+  const Activation activation(in);
+  if (rows <= kFewRows)
+    return linear_of_few_rows(x, rectify ? &activation : nullptr, weight, bias, out);
   const InputBlocks input(x, rectify ? &activation : nullptr, threads);
   const Scratch<float> tile_sums(threads, kBlockRows * kTileVectors * kLanes);
   const Scratch<float> biases(threads, tiling.padded());
@@ -247,14 +136,14 @@ class BlockGradients {
 
 // The input's gradient is computed here only if `rectify`: the sampled product is exact only
 // where the zeros come from this op's own ReLU and dropout.
-inline void linear_backward(In grad, In x, In mean, In rstd, In gain, In shift, Seed seed,
-                            double dropout, bool batch_stats, Index count, bool rectify, In weight,
-                            Out grad_x, Out grad_gain, Out grad_shift, Out grad_weight,
-                            Out grad_bias) {
+inline void linear_backward(In grad, Prologue in, bool rectify, In weight, PrologueGradients grads,
+                            Out grad_weight, Out grad_bias) {
+  const In x = in.x;
+  const Out grad_x = grads.x;
   const int64_t experts = grad.shape[0], rows = grad.shape[1], width = x.shape[2];
   const Tiling tiling(grad.shape[2]);
   const int threads = threads_for(experts * (rows + kLanes) * width * tiling.vectors);
-  const Activation activation(x, mean, rstd, gain, shift, seed, dropout);
+  const Activation activation(in);
   const InputBlocks input(x, rectify ? &activation : nullptr, threads);
   const BlockGradients gradients(input, tiling, threads, rectify);
 
@@ -275,8 +164,9 @@ inline void linear_backward(In grad, In x, In mean, In rstd, In gain, In shift, 
       add_scaled(weight_sums[first + part] + begin * width, 1, width * stride, total);
     }
     transpose(total, stride, width, columns, grad_weight.row(k, begin), width);
-    sum_partials(bias_sums, k * blocks.per_expert(), blocks.per_expert(), begin, columns,
-                 grad_bias.row(k) + begin);
+    if (grad_bias)
+      sum_partials(bias_sums, k * blocks.per_expert(), blocks.per_expert(), begin, columns,
+                   grad_bias.row(k) + begin);
   };
 
   parallel_for(partition.tasks(), threads, [&](int64_t task, int thread) {
@@ -306,10 +196,7 @@ inline void linear_backward(In grad, In x, In mean, In rstd, In gain, In shift, 
   parallel_for(parts > 1 ? experts * tiling.count : 0, threads, [&](int64_t task, int) {
     write_tile(task / tiling.count, task % tiling.count, task / tiling.count * parts);
   });
-  if (rectify) {
-    activation.finish_backward(blocks, activation_sums, batch_stats, count, grad_x, grad_gain,
-                               grad_shift);
-  }
+  if (rectify) activation.finish_backward(blocks, activation_sums, grads);
 }
 
 }  // namespace moefast::MOEFAST_TARGET

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <exception>
+#include <utility>
 
 #if defined(_OPENMP)
 #include <omp.h>
@@ -31,19 +33,8 @@ class FlushSubnormals {
 #endif
 };
 
-}  // namespace
-
-void set_thread_count(int count) { allowed_threads = std::max(count, 1); }
-int thread_count() { return allowed_threads; }
-
-void run_tasks(int64_t tasks, int threads, void (*run)(const void*, int64_t, int),
-               const void* body) {
-  std::atomic<int64_t> next{0};
-  const auto work = [&](int thread) {
-    [[maybe_unused]] const FlushSubnormals flush;
-    for (int64_t task; (task = next++) < tasks;) run(body, task, thread);
-  };
-  threads = static_cast<int>(std::min<int64_t>(threads, tasks));
+template <class Work>
+void run_on_threads(int threads, const Work& work) {
   if (threads <= 1) return work(0);
 #if defined(_OPENMP)
     // Always the whole team: libgomp ends and restarts threads whenever its size changes.
@@ -59,6 +50,31 @@ void run_tasks(int64_t tasks, int threads, void (*run)(const void*, int64_t, int
   work(0);
   for (std::thread& helper : helpers) helper.join();
 #endif
+}
+
+}  // namespace
+
+void set_thread_count(int count) { allowed_threads = std::max(count, 1); }
+int thread_count() { return allowed_threads; }
+
+void run_tasks(int64_t tasks, int threads, void (*run)(const void*, int64_t, int),
+               const void* body) {
+  if (tasks == 0) return;
+  std::atomic<int64_t> next{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr failure;
+  const auto work = [&](int thread) {
+    [[maybe_unused]] const FlushSubnormals flush;
+    const int allowed = std::exchange(allowed_threads, 1);
+    try {
+      for (int64_t task; (task = next++) < tasks;) run(body, task, thread);
+    } catch (...) {
+      if (!failed.exchange(true)) failure = std::current_exception();
+    }
+    allowed_threads = allowed;
+  };
+  run_on_threads(static_cast<int>(std::min<int64_t>(threads, tasks)), work);
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace moefast

@@ -20,7 +20,7 @@ inline int threads_for(int64_t work) {
 }
 
 // Calls body(task, thread) for every task. Any thread may get any task, so a result must not
-// depend on which did. The body must not throw: allocate ahead of it.
+// depend on which did. Kernels that a task calls stay on its thread.
 template <class Body>
 void parallel_for(int64_t tasks, int threads, const Body& body) {
   run_tasks(

@@ -77,8 +77,14 @@ MOEFAST_INLINE uint64_t nonzero_bits(Vec v) {
 }
 
 MOEFAST_INLINE float sum(Vec v) {
-#if defined(MOEFAST_AVX2)
-  __m128 half = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+#if defined(MOEFAST_AVX512) || defined(MOEFAST_AVX2)
+#if defined(MOEFAST_AVX512)
+  const __m256 eight = __m256{v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7]} +
+                       (__m256)_mm512_maskz_extractf64x4_pd(0xF, (__m512d)v, 1);
+#else
+  const __m256 eight = v;
+#endif
+  __m128 half = _mm256_castps256_ps128(eight) + _mm256_extractf128_ps(eight, 1);
   half += _mm_movehl_ps(half, half);
   return half[0] + half[1];
 #elif defined(MOEFAST_NEON)
@@ -114,8 +120,10 @@ struct Tail {
     return v;
 #endif
   }
-  // In pieces of falling size: AVX2's masked store is microcoded on AMD.
   MOEFAST_INLINE void set(float* row, Vec v) const {
+#if defined(MOEFAST_AVX512)
+    _mm512_mask_storeu_ps(row + column, static_cast<__mmask16>((1u << count) - 1), v);
+#else  // in pieces of falling size: AVX2's masked store is microcoded on AMD
     float lanes[kLanes];
     store(lanes, v);
     int done = 0;
@@ -126,6 +134,7 @@ struct Tail {
         done += piece;
       }
     }
+#endif
   }
   MOEFAST_INLINE Vec valid_or(Vec v, float fill) const {
     return where(first_lanes(count), v, splat(fill));
@@ -146,6 +155,10 @@ MOEFAST_INLINE void fill(float* row, int64_t width, float value) {
 
 MOEFAST_INLINE void copy(const float* from, int64_t width, float* to) {
   for_vectors(width, [=](auto at) { at.set(to, at.get(from)); });
+}
+
+MOEFAST_INLINE void scale_row(const float* from, float factor, int64_t width, float* to) {
+  for_vectors(width, [=](auto at) { at.set(to, at.get(from) * factor); });
 }
 
 // to += factor * from

@@ -40,13 +40,15 @@ MOEFAST_PRAGMA(GCC target(MOEFAST_FEATURES))
 
 #include "cpu/aggregate.h"
 #include "cpu/attention.h"
-#include "cpu/edge_mask.h"
+#include "cpu/edge_layer.h"
 #include "cpu/entmax.h"
-#include "cpu/linear.h"
+#include "cpu/gin_layer.h"
+#include "cpu/group_norm.h"
 #include "cpu/mask_stats.h"
 #include "cpu/moments.h"
+#include "cpu/peak.h"
 #include "cpu/plan.h"
-#include "cpu/pool.h"
+#include "cpu/readout.h"
 
 #if defined(MOEFAST_FEATURES) && defined(__clang__)
 #pragma clang attribute pop
@@ -70,12 +72,17 @@ Target target() {
               MOEFAST_WITH_BACKWARD(activate),
               MOEFAST_WITH_BACKWARD(aggregate),
               MOEFAST_WITH_BACKWARD(attention),
+              MOEFAST_WITH_BACKWARD(edge_layer),
               MOEFAST_WITH_BACKWARD(edge_mask),
               MOEFAST_WITH_BACKWARD(entmax),
+              MOEFAST_WITH_BACKWARD(gin_layer),
+              MOEFAST_WITH_BACKWARD(group_norm),
               MOEFAST_WITH_BACKWARD(linear),
               MOEFAST_WITH_BACKWARD(mask_stats),
               MOEFAST_WITH_BACKWARD(pool),
-          }};
+              MOEFAST_WITH_BACKWARD(readout),
+          },
+          run_at_peak};
 }
 
 }  // namespace moefast::MOEFAST_TARGET

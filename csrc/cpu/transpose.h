@@ -12,6 +12,12 @@ inline void transpose(const float* from, int64_t from_stride, int64_t rows, int6
   const int64_t square_rows = rows / 4 * 4, square_columns = columns / 4 * 4;
   for (int64_t band = 0; band < square_rows; band += kLine) {  // whole cache lines of `to`
     for (int64_t c = 0; c < square_columns; c += 4) {
+      // The processor does not follow this many rows by itself, so fetch the next band's.
+      const float* next = from + (band + kLine + c % kLine) * from_stride + c / kLine * kLine;
+      for (int i = 0; i < 4; ++i) {
+        __builtin_prefetch(next + i * from_stride);
+        __builtin_prefetch(to + (c + i) * to_stride + band + kLine);
+      }
       for (int64_t r = band; r < std::min(band + kLine, square_rows); r += 4) {
         Four v[4];
         MOEFAST_UNROLL

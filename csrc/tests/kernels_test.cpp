@@ -60,7 +60,7 @@ class Run {
       arguments.insert(arguments.end(), part.begin(), part.end());
     for (const Shape& shape : shapes) {
       outputs.push_back(tensor<float>(shape, [](int64_t) { return NAN; }));
-      arguments.push_back(outputs.back());
+      arguments.push_back(shape == Shape{0} ? kAbsent : outputs.back());
     }
     const auto named = [&](const Kernel& kernel) { return name == kernel.name; };
     std::find_if(target_.kernels.begin(), target_.kernels.end(), named)->run(arguments);
@@ -86,6 +86,70 @@ struct Sizes {
   int64_t experts, nodes, edges, width, out;
 };
 
+Arguments prologue(Run& run, Shape shape, Argument seed, double dropout) {
+  Arguments fields{run.input(shape)};
+  for (int i = 0; i < 4; ++i) fields.push_back(run.input({shape[0], shape[2]}));
+  fields.insert(fields.end(), {seed, number(dropout), number(true), kAbsent});
+  return fields;
+}
+
+void run_layer_kernels(Run& run, Sizes sizes, Argument seed, const Arguments& adjacency,
+                       Argument node_ptr) {
+  const auto [K, N, E, F, M] = sizes;
+  const int64_t B = node_ptr.array.shape[0] - 1, O = 7;
+  // Zeros and ones keep the sums on the grid and small, so that they are exact.
+  const auto flags = [&](Shape shape, int64_t one_in) {
+    return run.tensor<float>(shape, [&](int64_t) { return run.below(one_in) == 0; });
+  };
+  const auto exact_prologue = [&](Shape shape) {
+    Arguments fields = prologue(run, shape, seed, 0.5);
+    fields[2] = fields[3] = kAbsent;
+    return fields;
+  };
+  enum Kind { kProjects, kProjected, kBonds, kBondTable };
+  for (const Kind kind : {kProjects, kProjected, kBonds, kBondTable}) {
+    const int64_t own = kind != kProjected, rectify = kind == kProjects || kind == kBondTable;
+    const int64_t attr = kind >= kBonds, rows = kind == kBonds ? E : 3, width = own ? F : M;
+    if (attr && !E) continue;
+    const Argument kinds = run.tensor<int32_t>({E}, [&](int64_t) { return run.below(3); });
+    const Arguments ahead = exact_prologue({K, N, width});
+    const Arguments weights{number(rectify),  flags({K, E}, 2),
+                            flags({K}, 1),    attr ? run.input({K, rows, F}) : kAbsent,
+                            flags({K, N}, 2), kind == kBondTable ? kinds : kAbsent};
+    const Arguments mlp{own ? run.input({K, M, F}) : kAbsent, run.input({K, M}),
+                        run.input({K, O, M}), run.input({K, O})};
+    run.call("gin_layer", {ahead, weights, adjacency, mlp, {number(false)}}, {{K, N, O}, {0}});
+    const Argument kept = run.call("gin_layer", {ahead, weights, adjacency, mlp, {number(true)}},
+                                   {{K, N, O}, {K * own, N, M}})[1];
+    run.call("gin_layer_backward", {{run.input({K, N, O}), kept}, ahead, weights, adjacency, mlp},
+             {{K, N, width},
+              {K * rectify, F},
+              {K * rectify, F},
+              {K, E},
+              {K},
+              {K * attr, rows, F},
+              {K * own, M, F},
+              {K, M},
+              {K, O, M},
+              {K, O}});
+  }
+
+  const Arguments z = exact_prologue({1, N, F});
+  const Arguments scorer{run.input({K, 2, M, F}), run.input({K, M}), run.input({K, M})};
+  const Argument active = run.tensor<int64_t>({K, E, ceil_div(M, 64)}, [](int64_t) { return -1; });
+  const Arguments last{run.input({K}), seed},
+      scores{flags({K, E}, 1), flags({K, E}, 1), flags({K, E}, 1)};
+  const Arguments options{number(100), number(true)};
+  run.call("edge_layer", {z, scorer, last, adjacency, options, scores, {active}}, {});
+  run.call("edge_layer", {z, scorer, last, adjacency, options}, {{K, E}, {K, E}, {K, E}, {0}});
+  run.call("edge_layer_backward", {{run.input({K, E}), active}, z, scorer, adjacency},
+           {{1, N, F}, {1, F}, {1, F}, {K, 2, M, F}, {K, M}, {K, M}});
+
+  const Arguments h = prologue(run, {K, N, F}, seed, 0.5), mean{node_ptr, number(1)};
+  run.call("readout", {h, mean}, {{K, B, F}});
+  run.call("readout_backward", {{run.input({K, B, F})}, h, mean}, {{K, N, F}, {K, F}, {K, F}});
+}
+
 void run_graph_kernels(Run& run, Sizes sizes, Argument seed) {
   const auto [K, N, E, F, M] = sizes;
   const int64_t B = 3, half = (N + 1) / 2;  // graph 1 is empty, and graph 2 has no edges
@@ -95,6 +159,8 @@ void run_graph_kernels(Run& run, Sizes sizes, Argument seed) {
     plan.push_back(run.index(size));
   run.call("plan", {plan}, {});
   const Arguments adjacency(plan.begin() + 2, plan.begin() + 8), by_graph{plan[10], plan[11]};
+
+  run_layer_kernels(run, sizes, seed, adjacency, plan[9]);
 
   const Argument ptr = run.index(B + 1), order = run.index(N);
   run.call("group_rows",
@@ -126,6 +192,10 @@ void run_graph_kernels(Run& run, Sizes sizes, Argument seed) {
     }
   }
 
+  const Arguments normed =
+      run.call("group_norm", {{run.input({E, F})}, by_graph, {number(0.5)}}, {{E, F}, {B, F}});
+  run.call("group_norm_backward", {{run.input({E, F})}, normed, by_graph}, {{E, F}});
+
   const Arguments scores{run.input({K, N}), run.input({K, N}), run.input({K, E})};
   const Argument weights = run.call("attention", {scores, adjacency, {number(0.25)}}, {{K, E}})[0];
   run.call("attention_backward", {{run.input({K, E}), weights}, scores, adjacency, {number(0.25)}},
@@ -145,18 +215,10 @@ void run_graph_kernels(Run& run, Sizes sizes, Argument seed) {
 
 void run_dense_kernels(Run& run, Sizes sizes, Argument seed) {
   const auto [K, N, E, F, M] = sizes;
-  const Argument x = run.input({K, N, F}), weight = run.input({K, M, F});
-  run.call("moments", {{x, kAbsent}}, {{K, F}, {K, F}});
+  const Argument weight = run.input({K, M, F});
+  run.call("moments", {{run.input({K, N, F}), kAbsent}}, {{K, F}, {K, F}});
   for (double dropout : {0.0, 0.5, 0.75}) {
-    const Arguments activation{x,
-                               run.input({K, F}),
-                               run.input({K, F}),
-                               run.input({K, F}),
-                               run.input({K, F}),
-                               seed,
-                               number(dropout),
-                               number(true),
-                               kAbsent};
+    const Arguments activation = prologue(run, {K, N, F}, seed, dropout);
     const int64_t rectify = dropout != 0;
     for (const int64_t leaky : {0, 1}) {
       const Argument slope = leaky ? run.input({K}) : kAbsent;
@@ -220,6 +282,7 @@ int main() {
                             {2, 1, 0, 1, 1},
                             {3, 9, 20, 17, 5},
                             {16, 5, 7, 64, 16},
+                            {4, 29, 40, 70, 150},
                             {1, 259, 700, 67, 231},
                             {3, 130, 300, 131, 113}}) {
     const auto results = [&](const Target& target, int threads) {

@@ -18,7 +18,9 @@ from moefast._checks import (
 from moefast.data.graphs import GraphBatch
 from moefast.nn.gin import Features
 from moefast.ops import mask_stats, pool
+from moefast.ops._activate import Activation
 from moefast.ops._plan import GraphPlan, edge_counts
+from moefast.ops._readout import readout
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,9 @@ class Inputs:
 
     def pool(self, x: Tensor, reduce: str) -> Tensor:
         return pool(x, self.plan, reduce)[:, : self.num_graphs]
+
+    def readout(self, h: Activation, reduce: str) -> Tensor:
+        return readout(h, self.plan, reduce)[:, : self.num_graphs]
 
     def mask_stats(self, mask: Tensor) -> tuple[Tensor, Tensor]:
         keep_rate, corr = mask_stats(mask, self.plan)

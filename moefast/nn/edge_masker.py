@@ -7,7 +7,8 @@ from moefast._checks import check_at_least, check_choice, check_shape
 from moefast.nn.linear import linear_parameter
 from moefast.ops import aggregate
 from moefast.ops._activate import Activation
-from moefast.ops._edge_mask import SMALLEST_TAU, project, sample_edges, score_edges
+from moefast.ops._edge_layer import edge_layer
+from moefast.ops._edge_mask import SMALLEST_TAU
 from moefast.ops._kernel_op import choose_kernels
 from moefast.ops._plan import (
     GraphPlan,
@@ -76,13 +77,13 @@ class EdgeMasker(nn.Module):
 
     def _draw(self, z: Tensor | Activation, plan: GraphPlan, samples: int) -> list[Subgraphs]:
         """One draw from nodes [1, N, H]; in evaluation with `sample`, `samples` of them."""
-        scorer = project(z, self.w1), plan, self.b1, self.w2, self.b2
+        scorer = z, plan, self.w1, self.b1, self.w2, self.b2
         reverse = reverse_edges(plan) if self.symmetric else None
         if self.training and not self.symmetric and not self.logistic:
-            mask, logits = sample_edges(*scorer, self.tau)
+            logits, mask = edge_layer(*scorer, self.tau)
             masks = [mask]
         else:
-            logits = score_edges(*scorer)
+            (logits,) = edge_layer(*scorer)
             if reverse is not None:
                 logits = (logits + logits.index_select(1, reverse)) / 2
             masks = self._masks(logits, plan, reverse, samples)
@@ -115,8 +116,11 @@ class EdgeMasker(nn.Module):
         masks = []
         for sample in range(1 if self.training else samples):
             score = logits + edge_noise(seed, rows, len(logits), sample, self.logistic)
-            soft = (score / self.tau).sigmoid()
-            masks.append((score > 0) + (soft - soft.detach()))
+            mask = (score > 0).to(score.dtype)
+            if score.requires_grad:
+                soft = (score / self.tau).sigmoid()
+                mask = mask + (soft - soft.detach())
+            masks.append(mask.where(score == score, score))  # a NaN must show
         return masks
 
 

@@ -6,9 +6,8 @@ from torch import Tensor, nn
 
 from moefast.nn.linear import GroupedEmbedding, GroupedLinear, GroupedMLP
 from moefast.nn.norm import GroupedBatchNorm
-from moefast.ops._activate import Activation, activate
-from moefast.ops._aggregate import masked_aggregate
-from moefast.ops._linear import linear
+from moefast.ops._activate import Activation
+from moefast.ops._gin_layer import Messages, gin_layer
 from moefast.ops._plan import GraphPlan
 from moefast.ops._random import new_seeds
 
@@ -48,8 +47,6 @@ class GroupedGINConv(nn.Module):
         self.eps = nn.Parameter(torch.zeros(num_experts))
         self.mlp = GroupedMLP(num_experts, in_channels, out_channels, out_channels)
         self.edge_encoder = edge_encoder_for(num_experts, edge_channels, in_channels)
-        # Sums commute with the first linear layer. Ahead of the sum its input is still sparse.
-        self.project_first = edge_channels is None and in_channels >= out_channels
 
     def forward(
         self,
@@ -59,15 +56,9 @@ class GroupedGINConv(nn.Module):
         edge_weight: Tensor | None = None,
         node_weight: Tensor | None = None,
     ) -> Tensor:
-        self_weight = self.self_weight + self.eps
-        if self.project_first:
-            x = linear(x, self.mlp.first.weight)
-            x = masked_aggregate(x, plan, edge_weight, self_weight, None, node_weight)
-            return self.mlp.second(Activation(x, shift=self.mlp.first.bias))
         edge_attr, kind = encoded_edges(self.edge_encoder, edge_attr)
-        x = activate(x).squeeze(0)  # one expert's input is shared by all
-        weights = edge_weight, self_weight, edge_attr, node_weight
-        return self.mlp(masked_aggregate(x, plan, *weights, edge_kind=kind))
+        messages = Messages(edge_weight, self.self_weight + self.eps, edge_attr, node_weight, kind)
+        return gin_layer(x, plan, messages, *self.mlp.weights())
 
 
 class GroupedGIN(nn.Module):

@@ -43,8 +43,12 @@ class GroupedMLP(nn.Module):
         self.first = GroupedLinear(num_experts, in_channels, hidden_channels)
         self.second = GroupedLinear(num_experts, hidden_channels, out_channels)
 
+    def weights(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        first, second = self.first, self.second
+        return first.weight, first.bias, second.weight, second.bias
+
     def forward(self, x: Tensor | Activation) -> Tensor:
-        return mlp(x, self.first.weight, self.first.bias, self.second.weight, self.second.bias)
+        return mlp(x, *self.weights())
 
 
 class GroupedEmbedding(nn.Module):
@@ -70,12 +74,15 @@ class GroupedEmbedding(nn.Module):
             strides = [math.prod(categories[i + 1 :]) for i in range(len(categories))]
             combinations = torch.tensor([list(product(*map(range, categories)))])
             self.register_buffer("strides", torch.tensor(strides), persistent=False)
-            self.register_buffer("combinations", combinations, persistent=False)
+            self.register_buffer("combinations", self._multi_hot(combinations), persistent=False)
 
     def table(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """If it `tabulates`: every combination's vector [K, T, out], and that of each row of x."""
-        return self(self.combinations), (x * self.strides).sum(1, dtype=torch.int32)
+        return linear(self.combinations, self.weight), (x * self.strides).sum(1, dtype=torch.int32)
 
     def forward(self, x: Tensor) -> Tensor:
-        multi_hot = self.weight.new_zeros(1, x.size(1), self.weight.size(2))
-        return linear(multi_hot.scatter_(2, x + self.first_category, 1), self.weight)
+        return linear(self._multi_hot(x), self.weight)
+
+    def _multi_hot(self, x: Tensor) -> Tensor:
+        zeros = self.weight.new_zeros(1, x.size(1), self.weight.size(2))
+        return zeros.scatter_(2, x + self.first_category, 1)

@@ -60,6 +60,16 @@ def as_stored(tensor: Tensor | None, kernels: str) -> Tensor | None:
     return tensor if kernels in _backend.GPU_KERNELS else widen(tensor)
 
 
+def on_cpu_kernels(*operands: Tensor | None) -> str:
+    """The key of the CPU's kernel table, if that would run and all operands are its float32."""
+    for tensor in operands:
+        if tensor is not None and (tensor.dtype != torch.float32 or not tensor.is_cpu):
+            return ""
+    assert operands[0] is not None
+    kernels = _backend.kernels_for(operands[0])
+    return "" if kernels in _backend.GPU_KERNELS else kernels
+
+
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`tensor.to(dtype)`, which is slow to find that it has nothing to do."""
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
@@ -148,14 +158,18 @@ def register_gradient(
     op: Op,
     backward: Callable[..., dict[int, Tensor]],
     keep: Callable[[tuple[Any, ...], Any], tuple[Any, ...]] = lambda inputs, _: inputs,
+    internal: int = 0,
 ) -> None:
     """Make `op` differentiable.
 
     `keep(inputs, output)` picks what the backward pass needs. `backward(needed, grads, *kept)`
-    returns gradients by the position of their input.
+    returns gradients by the position of their input. The last `internal` results exist only for it.
     """
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        if internal:
+            ctx.mark_non_differentiable(*output[-internal:])
+            ctx.set_materialize_grads(False)  # so a gradient may be None
         kept = ctx.kept = list(keep(inputs, output))
         ctx.places = [
             i for i, x in enumerate(kept) if type(x) not in _CONSTANTS and isinstance(x, Tensor)
@@ -169,6 +183,8 @@ def register_gradient(
         for i, tensor in zip(ctx.places, ctx.saved_tensors, strict=True):
             kept[i] = tensor
         results: list[Tensor | None] = [None] * len(needed)
+        if all(grad is None for grad in grads):
+            return tuple(results)
         for i, gradient in backward(needed, grads, *kept).items():
             if needed[i]:
                 results[i] = gradient

@@ -10,7 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import moefast
 from moefast import CausalMoE, GraphPlan, backend_for, ops, use_backend
+from moefast.nn import EdgeMasker
 from moefast.ops import _backend
+from moefast.ops._activate import Activation, activate
+from moefast.ops._group_norm import edge_instance_norm
 from moefast.ops._linear import dense_linear
 from moefast.ops._pool import scatter_rows
 from tests.helpers import odd_graph, random_batch
@@ -66,9 +69,14 @@ def test_every_registered_op_passes_opcheck():
         for symmetric in (True, False):
             model, batch = CausalMoE(3, 3, 2, 5, 2, symmetric=symmetric), random_batch(3)
             model.loss(model(batch), batch.y).total.backward()
-        scatter_rows(torch.randn(2, 4, 3, requires_grad=True), torch.tensor([2, 0, 2, 1]), 4, "sum")
+        rows = torch.randn(2, 4, 3, requires_grad=True)
+        scatter_rows(rows, torch.tensor([2, 0, 2, 1]), 4, "sum").sum().backward()
         scores = torch.randn(2, 2, 2, requires_grad=True)
         ops.attention(*scores, GraphPlan(torch.tensor([[0, 1], [1, 1]]), 2)).sum().backward()
+        z = torch.randn(2, 3, requires_grad=True)
+        mask = EdgeMasker(2, 3)(z, plan := GraphPlan(torch.tensor([[0, 1], [1, 1]]), 2)).edge_mask
+        activate(Activation(ops.aggregate(z, plan, mask))).sum().backward()
+        edge_instance_norm(z, plan, 0.5).sum().backward()
         dense_linear(*(torch.randn(1, 4, 3, requires_grad=True) for _ in range(2)))
     assert {op._opname for op in calls.last} == {"product", *_backend.kernel_table("portable")}
     for op, arguments in calls.last.items():

@@ -6,9 +6,10 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from moefast.models.baselines.erm import ERM
-from moefast.models.baselines.subgraphs import EdgeLinear, graph_means
+from moefast.models.baselines.subgraphs import EdgeLinear
 from moefast.models.inputs import Inputs
 from moefast.models.method import Presets
+from moefast.ops._group_norm import graph_means
 
 
 class Masks(NamedTuple):

@@ -12,9 +12,9 @@ from moefast.models.method import Presets
 from moefast.nn.linear import GroupedLinear, linear_parameter
 from moefast.nn.norm import EPSILON, GroupedBatchNorm
 from moefast.ops._activate import Activation
+from moefast.ops._group_norm import edge_instance_norm
 from moefast.ops._linear import dense_linear
 from moefast.ops._plan import GraphPlan, edge_counts, edge_graphs, edge_index_of
-from moefast.ops._pool import scatter_rows
 from moefast.ops._random import new_seeds
 
 SCORER_DROPOUT = 0.5
@@ -53,29 +53,17 @@ class EdgeMLP(nn.Module):
         self.norms = nn.ModuleList(GroupedBatchNorm(1, each, SCORER_DROPOUT) for each in widths)
 
     def forward(self, h: Tensor, plan: GraphPlan) -> Tensor:
-        z, norms = self.first(h, plan)[None], self.norms
+        z, rate = self.first(h, plan), SCORER_DROPOUT * self.training
         for depth, layer in enumerate(self.layers):
             seed = new_seeds(1, plan.device)[0] if self.training else None
-            rate = SCORER_DROPOUT * self.training
-            z = layer(
-                norms[depth](z, seed)
-                if norms
-                else Activation(instance_norm(z, plan), seed=seed, dropout=rate)
-            )
+            if self.norms:
+                hidden = self.norms[depth](z[None], seed)
+            else:
+                hidden = Activation(
+                    edge_instance_norm(z, plan, EPSILON)[None], seed=seed, dropout=rate
+                )
+            z = layer(hidden).squeeze(0)
         return z.flatten()
-
-
-def instance_norm(z: Tensor, plan: GraphPlan) -> Tensor:
-    graph = edge_graphs(plan).long()
-    z = z.squeeze(0)
-    centered = z - graph_means(z, plan).index_select(0, graph)
-    scale = (graph_means(centered.square(), plan) + EPSILON).rsqrt()
-    return (centered * scale.index_select(0, graph))[None]
-
-
-def graph_means(on_edges: Tensor, plan: GraphPlan) -> Tensor:
-    """[E, F] -> [B, F]."""
-    return scatter_rows(on_edges[None], edge_graphs(plan), plan.num_graphs, "mean").squeeze(0)
 
 
 def ranks_in_graphs(scores: Tensor, graph: Tensor) -> Tensor:

@@ -245,11 +245,11 @@ class CausalMoE(Method):
     ) -> tuple[Tensor, Tensor]:
         """Each expert's graph vectors [K, B, H] and logits [K, B, C]."""
         graph = inputs.x, inputs.plan, inputs.edge_attr
-        h = activate(self.experts(*graph, edge_mask, node_mask, seeds, inputs.real_nodes))
+        h = self.experts(*graph, edge_mask, node_mask, seeds, inputs.real_nodes)
         if self.config.pool_nodes == "all":
-            vectors = inputs.pool(h, self.config.pooling)
+            vectors = inputs.readout(h, self.config.pooling)
         else:
-            vectors = inputs.pool(h * node_mask[..., None], "sum")
+            vectors = inputs.pool(activate(h) * node_mask[..., None], "sum")
             if self.config.pooling == "mean":
                 vectors = vectors / inputs.pool(node_mask[..., None], "sum").clamp(min=1)
         return vectors, self.heads(vectors).to(edge_mask.dtype)

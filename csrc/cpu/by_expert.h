@@ -1,0 +1,83 @@
+// Runs a chain of kernels one expert at a time, so that what passes between them stays in the cache
+// and never exists for all experts at once.
+#pragma once
+
+#include "cpu/aggregate.h"
+#include "cpu/activate.h"
+
+namespace moefast::MOEFAST_TARGET {
+
+constexpr const char* kNothingKept = "this forward pass was recorded with gradients turned off";
+
+// Experts [first, first + count). Calling it cuts their part out of an operand.
+class ExpertRange {
+ public:
+  ExpertRange(int64_t begin, int64_t size, Seed seed)
+      : first(begin), count(size), seed_(seed ? seed_from_expert(seed[0], begin) : 0) {}
+
+  template <class T>
+  Array<T> operator()(Array<T> array) const {
+    if (array.shape[0] <= 1) return array;
+    int64_t size = 1;
+    for (int d = 1; d < kMaxDims; ++d) size *= std::max<int64_t>(array.shape[d], 1);
+    if (array) array.data += first * size;
+    array.shape[0] = count;
+    return array;
+  }
+
+  Prologue operator()(const Prologue& in) const {
+    const ExpertRange& own = *this;
+    return {own(in.x), own(in.mean), own(in.rstd),   own(in.gain), own(in.shift),
+            seed(),    in.dropout,   in.batch_stats, in.count};
+  }
+  PrologueGradients operator()(const PrologueGradients& grads) const {
+    const ExpertRange& own = *this;
+    return {own(grads.x), own(grads.gain), own(grads.shift)};
+  }
+  MessageWeights operator()(const MessageWeights& weights) const {
+    const ExpertRange& own = *this;
+    return {own(weights.edge), own(weights.self), own(weights.edge_attr), own(weights.node),
+            weights.edge_kind};
+  }
+  MessageGradients operator()(const MessageGradients& grads) const {
+    const ExpertRange& own = *this;
+    return {own(grads.edge), own(grads.self), own(grads.edge_attr)};
+  }
+
+  Seed seed() const { return {&seed_, {1}}; }
+
+  const int64_t first, count;
+
+ private:
+  const int64_t seed_;
+};
+
+// The experts in a range: one, unless that would leave threads idle for over a tenth of the time.
+inline int64_t experts_at_once(int64_t experts) {
+  return 10 * round_up(experts, thread_count()) <= 11 * experts ? 1 : experts;
+}
+
+// Calls body(range) for ranges that cover the experts.
+template <class Body>
+void for_experts(int64_t experts, int64_t work_each, Seed seed, Body body) {
+  if (experts_at_once(experts) == experts) return body(ExpertRange(0, experts, seed));
+  parallel_for(experts, threads_for(experts * work_each),
+               [&](int64_t k, int) { body(ExpertRange(k, 1, seed)); });
+}
+
+// An array that owns its memory.
+class Temporary {
+ public:
+  Temporary(int64_t experts, int64_t rows, int64_t columns = 1)
+      : memory_(1, experts * rows * columns),
+        array_{experts && rows && columns ? memory_[0] : nullptr, {experts, rows, columns}} {}
+
+  const Out& operator*() const { return array_; }
+  const Out* operator->() const { return &array_; }
+
+ private:
+  Scratch<float> memory_;
+  Out array_;
+};
+
+}  // namespace moefast::MOEFAST_TARGET
