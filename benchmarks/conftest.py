@@ -6,16 +6,19 @@ from statistics import median
 import pytest
 import torch
 
+from benchmarks.plots import plot_times
 from moefast import backend_for
 
 SHORTEST_SAMPLE = 0.02  # seconds; quicker calls are repeated
-TABLE = pytest.StashKey[list]()
+TABLE, NOTES = pytest.StashKey[list](), pytest.StashKey[list]()
 
 
 def pytest_addoption(parser):
     parser.addoption("--threads", type=int, default=2, help="CPU threads (default: 2)")
     parser.addoption("--device", default="cpu", help="where both sides run (default: cpu)")
     parser.addoption("--compile", action="store_true", help="add the peer under torch.compile")
+    parser.addoption("--run", action="append", default=[], help="a trained run for test_limit.py")
+    parser.addoption("--plot", help="a PNG file for the whole model's times")
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +32,12 @@ def device(pytestconfig):
 def report(pytestconfig):
     """Adds a row: what was measured, the peer's name, both figures, their ratio and the unit."""
     return lambda *row: pytestconfig.stash.setdefault(TABLE, []).append(row)
+
+
+@pytest.fixture
+def note(pytestconfig):
+    """Adds a line ahead of the table."""
+    return pytestconfig.stash.setdefault(NOTES, []).append
 
 
 @pytest.fixture
@@ -71,6 +80,8 @@ def compare(benchmark, report, device):
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_terminal_summary(terminalreporter, config):
     result = yield
+    for line in config.stash.get(NOTES, []):
+        terminalreporter.write_line(line)
     if rows := config.stash.get(TABLE, None):
         device = torch.device(config.getoption("device"))
         where = f"{torch.get_num_threads()} threads"
@@ -82,4 +93,6 @@ def pytest_terminal_summary(terminalreporter, config):
         write(f"{'':36}{'peer':26}{'peer':>12}{'moefast':>12}{'ratio':>9}")
         for title, peer, theirs, ours, ratio, unit in rows:
             write(f"{title:36}{peer:26}{theirs:9.2f} {unit}{ours:9.2f} {unit}{ratio:8.2f}x")
+        if path := config.getoption("plot"):
+            plot_times(rows, where, path)
     return result

@@ -4,15 +4,20 @@ import pytest
 import torch
 from torch import nn
 from torch_geometric import EdgeIndex
-from torch_geometric.nn import global_mean_pool
+from torch_geometric.nn import InstanceNorm, global_mean_pool
 from torch_geometric.utils import softmax
 
 from benchmarks import peer
 from benchmarks.workloads import EXPERTS, WIDTH, batch_of
 from moefast import GraphPlan, ops
+from moefast.nn import EdgeMasker
+from moefast.nn.gin import GroupedGINConv
 from moefast.nn.linear import GroupedLinear
 from moefast.nn.norm import GroupedBatchNorm
+from moefast.ops._activate import activate
+from moefast.ops._group_norm import edge_instance_norm
 from moefast.ops._random import new_seeds
+from moefast.ops._readout import readout
 
 
 class Case:
@@ -160,6 +165,14 @@ def test_pool(compare, case):
     compare(f"pool, {case.shape}", with_backward(lambda: ops.pool(x, case.plan), x), {"PyG": loop})
 
 
+def test_instance_norm(compare, case):
+    x, batch, norm = case.randn(case.edges, 4 * WIDTH), case.batch, InstanceNorm(4 * WIDTH)
+    edge_graph = batch.batch[batch.edge_index[0]]
+    theirs = with_backward(lambda: norm(x, edge_graph, batch.num_graphs), x)
+    ours = with_backward(lambda: edge_instance_norm(x, case.plan, norm.eps), x)
+    compare(f"instance norm, {case.shape}", ours, {"PyG": theirs})
+
+
 def test_expert_layer(compare, case):
     """BatchNorm, ReLU, dropout and a linear layer."""
     x, xs = case.features()
@@ -175,3 +188,30 @@ def test_expert_layer(compare, case):
     leaves = x, *norm.parameters(), *linear.parameters()
     ours = with_backward(lambda: linear(norm(x, new_seeds(1, case.device)[0])), *leaves)
     compare(f"expert layer, {case.shape}", ours, {"PyTorch": loop})
+
+
+@pytest.mark.parametrize("kernel", ["gin_layer", "edge_layer", "readout"])
+def test_whole_layer(compare, case, kernel):
+    """The kernels that span several ops, against those ops on a written activation."""
+    experts, plan = 1 if kernel == "edge_layer" else EXPERTS, case.plan
+    x, mask = case.randn(experts, case.nodes, WIDTH), case.mask()
+    norm = GroupedBatchNorm(experts, WIDTH, 0.5).to(case.device)
+    conv = GroupedGINConv(EXPERTS, WIDTH, WIDTH, None, 1.0).to(case.device)
+    masker = EdgeMasker(EXPERTS, WIDTH).to(case.device)
+    fused, separate, *leaves = {
+        "gin_layer": (
+            lambda h: conv(h, plan, None, mask),
+            lambda h: conv.mlp(ops.aggregate(h, plan, mask, 1 + conv.eps)),
+            mask,
+            *conv.parameters(),
+        ),
+        "edge_layer": (
+            lambda h: masker._draw(h, plan, 1)[0].edge_mask,
+            lambda h: masker(h[0], plan).edge_mask,
+            *masker.parameters(),
+        ),
+        "readout": (lambda h: readout(h, plan, "mean"), lambda h: ops.pool(h, plan)),
+    }[kernel]
+    ours = with_backward(lambda: fused(norm.drawn(x)), x, *leaves)
+    theirs = with_backward(lambda: separate(activate(norm.drawn(x))), x, *leaves)
+    compare(f"{kernel}, {case.shape}", ours, {"moefast's separate ops": theirs})

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,8 @@ from benchmarks.workloads import (
     model_for,
     training_step,
 )
+from moefast import CausalMoE, train
+from moefast.training import loop
 
 
 @pytest.mark.parametrize("shape", ["twitter-64", "motif-128", "hiv-64", "twitter-512"])
@@ -36,8 +39,52 @@ def test_time(compare, pytestconfig, device, shape, workload):
     compare(f"{workload.__name__.replace('_', ' ')}, {shape}", ours, peers, rounds=21)
 
 
+@pytest.mark.parametrize("shape", ["twitter-1", "motif-1", "hiv-1"])
+def test_single_graph(compare, device, shape):
+    batch, usual = batch_of(shape, device), batch_of(shape.replace("-1", "-64"), device)
+    ours, theirs = (inference(model_for(name, batch), batch, usual) for name in MODELS)
+    compare(f"inference, {shape}", ours, {NAME: theirs}, rounds=21)
+
+
+def test_epoch(benchmark, report, device, monkeypatch, tmp_path):
+    """What the train command adds to its steps and its evaluation: collating, saving, printing."""
+    seconds = {"whole": 0.0, "parts": 0.0}
+
+    def count(owner, name, key):
+        function = getattr(owner, name)
+
+        def timed(*args, **kwargs):
+            start = time.perf_counter()
+            result = function(*args, **kwargs)
+            seconds[key] += time.perf_counter() - start
+            return result
+
+        monkeypatch.setattr(owner, name, timed)
+
+    if device.type != "cpu":
+        pytest.skip("a GPU's steps overlap the rest")
+    monkeypatch.setenv("MOEFAST_CACHE", str(tmp_path))
+    count(loop.Trainer, "run", "whole")
+    count(loop, "train_step", "parts")
+    count(loop.Trainer, "_evaluate", "parts")
+    count(CausalMoE, "refresh_batch_norm", "parts")
+    flags = [
+        "--dataset",
+        "cfp-motif",
+        "--epochs",
+        "2",
+        "--device",
+        "cpu",
+        "--out",
+        f"{tmp_path}/run",
+    ]
+    assert benchmark.pedantic(train.main, [flags], rounds=1) == 0
+    parts, whole = seconds["parts"] / 2, seconds["whole"] / 2
+    report("an epoch of CFP-Motif", "its steps and evaluation", parts, whole, parts / whole, "s ")
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-@pytest.mark.parametrize("shape", ["twitter-512", "motif-128"])
+@pytest.mark.parametrize("shape", ["twitter-512", "motif-128", "hiv-64"])
 def test_memory(benchmark, report, device, shape):
     if device.type != "cpu":
         pytest.skip("measures the host's memory")

@@ -17,10 +17,10 @@ EXPERTS, WIDTH = 8, 300
 MODELS = {"moefast": CausalMoE, "PyG": PlainCausalMoE}
 
 
-def tweets(count):
+def tweets(count, nodes=None):
     """Random trees of 15 nodes on average, as in GOOD-Twitter's training split."""
     rng = np.random.default_rng(0)
-    sizes = rng.integers(8, 23, size=count).tolist()
+    sizes = [nodes] * count if nodes else rng.integers(8, 23, size=count).tolist()
     trees = [np.stack([rng.integers(np.arange(1, size)), np.arange(1, size)]) for size in sizes]
     edges = np.concatenate([np.concatenate([tree[::-1], tree], axis=1) for tree in trees], axis=1)
     return Graphs(
@@ -127,12 +127,12 @@ def captured_step(model, shape, device):
     return partial(steps, index, (len(batch.x), batch.edge_index.size(1)))
 
 
-def inference(model, batch):
+def inference(model, batch, typical=None):
     with torch.no_grad():
-        # Running statistics from this batch keep the activations as dense as in a trained model.
+        # Running statistics from a batch keep the activations as dense as in a trained model.
         for module in model.modules():
             if hasattr(module, "momentum"):
                 module.momentum = 1.0
-        model(batch)
+        model(batch if typical is None else typical)
     model.eval()
     return torch.no_grad()(lambda: model(batch))
