@@ -1,13 +1,14 @@
 """Times moefast and its peers in turns, and ends with a table of their ratios."""
 
 import time
+from contextlib import nullcontext
 from statistics import median
 
 import pytest
 import torch
 
 from benchmarks.plots import plot_times
-from moefast import backend_for
+from moefast import backend_for, use_backend
 
 SHORTEST_SAMPLE = 0.02  # seconds; quicker calls are repeated
 TABLE, NOTES = pytest.StashKey[list](), pytest.StashKey[list]()
@@ -16,16 +17,23 @@ TABLE, NOTES = pytest.StashKey[list](), pytest.StashKey[list]()
 def pytest_addoption(parser):
     parser.addoption("--threads", type=int, default=2, help="CPU threads (default: 2)")
     parser.addoption("--device", default="cpu", help="where both sides run (default: cpu)")
+    parser.addoption("--instruction-set", help="for moefast's CPU kernels, such as avx2")
     parser.addoption("--compile", action="store_true", help="add the peer under torch.compile")
     parser.addoption("--run", action="append", default=[], help="a trained run for test_limit.py")
     parser.addoption("--plot", help="a PNG file for the whole model's times")
+
+
+def requested_kernels(config):
+    name = config.getoption("instruction_set")
+    return use_backend("cpu", instruction_set=name) if name else nullcontext()
 
 
 @pytest.fixture(autouse=True)
 def device(pytestconfig):
     torch.set_num_threads(pytestconfig.getoption("threads"))
     torch.manual_seed(0)
-    return torch.device(pytestconfig.getoption("device"))
+    with requested_kernels(pytestconfig):
+        yield torch.device(pytestconfig.getoption("device"))
 
 
 @pytest.fixture
@@ -87,7 +95,8 @@ def pytest_terminal_summary(terminalreporter, config):
         where = f"{torch.get_num_threads()} threads"
         if device.type == "cuda":
             where = torch.cuda.get_device_name(device)
-        backend = backend_for(torch.empty(0, device=device))
+        with requested_kernels(config):
+            backend = backend_for(torch.empty(0, device=device))
         terminalreporter.section(f"moefast on {backend}, {where}, PyTorch {torch.__version__}")
         write = terminalreporter.write_line
         write(f"{'':36}{'peer':26}{'peer':>12}{'moefast':>12}{'ratio':>9}")

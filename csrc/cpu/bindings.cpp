@@ -29,6 +29,11 @@ PYBIND11_MODULE(_C, module) {
   }
   module.attr("targets") = targets;  // instruction set -> name -> kernel, fastest set first
   module.attr("run_at_peak") = peaks;
+#if defined(__x86_64__)
+  module.attr("on_amd") = __builtin_cpu_is("amd") != 0;
+#else
+  module.attr("on_amd") = false;
+#endif
 
   py::class_<Buffer>(module, "Buffer", py::buffer_protocol())
       .def(py::init<size_t>())

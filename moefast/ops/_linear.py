@@ -5,7 +5,7 @@ from torch import Tensor
 
 from moefast._checks import check_shape
 from moefast.ops._activate import Activation, activate, activation_gradients, kernel_arguments
-from moefast.ops._backend import GPU_KERNELS, kernels_for
+from moefast.ops._backend import FASTER_THAN_BLAS, GPU_KERNELS, kernels_for
 from moefast.ops._kernel_op import (
     Op,
     cast,
@@ -18,7 +18,7 @@ from moefast.ops._kernel_op import (
 from moefast.reference import linear as reference
 
 SAMPLED_ROWS = 8
-WIDEST_THIN_INPUT = 16  # such a product is bound by writing its result
+WIDEST_THIN = 16  # a product with so few columns on either side is bound by memory
 
 
 def linear(x: Tensor | Activation, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -46,15 +46,17 @@ def linear(x: Tensor | Activation, weight: Tensor, bias: Tensor | None = None) -
 
 
 def dense_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`linear` of an input without zeros, which on the CPU is BLAS's best case."""
-    if (kernels := kernels_for(x)) in ("", *GPU_KERNELS):
+    """`linear` of an input without zeros, which on most CPUs is BLAS's best case."""
+    kernels = kernels_for(x)
+    wide = weight.size(1) > WIDEST_THIN
+    if kernels in ("", *GPU_KERNELS) or (wide and kernels in FASTER_THAN_BLAS):
         return linear(x, weight)
     return cast(_product(kernels, widen(x), widen(weight)), x.dtype)
 
 
 def fastest_linear(x: Tensor | Activation, weight: Tensor) -> Tensor:
     """`linear` or `dense_linear`, by the zeros in a few of the rows."""
-    if isinstance(x, Tensor) and x.is_cpu and x.size(2) > WIDEST_THIN_INPUT:
+    if isinstance(x, Tensor) and x.is_cpu and x.size(2) > WIDEST_THIN:
         sample = x.detach()[0, :: x.size(1) // SAMPLED_ROWS + 1]
         if not torch.compiler.is_compiling() and 2 * sample.count_nonzero() > sample.numel():
             return dense_linear(x, weight)

@@ -69,7 +69,7 @@ def test_zeros_in_a_callers_tensor_get_their_gradient(device, shape, shared, den
     assert_matches_reference(device, linear, x, *parameters(experts, width, out))
 
 
-@pytest.mark.parametrize("shape", [*SHAPES[1:3], (2, 0, 20, 3)])
+@pytest.mark.parametrize("shape", [*SHAPES[1:3], (2, 0, 20, 3), (2, 0, 20, 30)])
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_dense_input(device, shape, shared):
     experts, rows, width, out = shape

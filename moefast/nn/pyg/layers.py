@@ -12,7 +12,7 @@ from moefast.nn.pyg.stock import is_stock, tensor_obstacle
 from moefast.ops._activate import Activation, activate
 from moefast.ops._aggregate import masked_aggregate
 from moefast.ops._kernel_op import PLAIN_TENSORS
-from moefast.ops._linear import WIDEST_THIN_INPUT, linear
+from moefast.ops._linear import WIDEST_THIN, linear
 from moefast.ops._plan import GraphPlan, self_loops
 
 Rows = Tensor | Activation
@@ -86,7 +86,7 @@ class Single:
         return (
             type(x) is Tensor
             and x.dim() == 2
-            and x.size(1) <= WIDEST_THIN_INPUT
+            and x.size(1) <= WIDEST_THIN
             and not torch.compiler.is_compiling()
             and is_linear(layer)
             and x.size(0) * layer.weight.size(0) >= FEWEST_ACTIVATED
