@@ -8,9 +8,9 @@
 namespace moefast::MOEFAST_TARGET {
 
 // kTileVectors: the accumulators of a product. They must fit the registers, and 64 rows of that
-// width the L1 cache.
+// width the L1 cache, which is 48 KB on most processors with AVX-512.
 #if defined(MOEFAST_AVX512) || defined(MOEFAST_WIDE)  // WIDE: AVX-512's shapes on any processor
-constexpr int kLanes = 16, kTileVectors = 7;
+constexpr int kLanes = 16, kTileVectors = 10;
 #elif defined(MOEFAST_AVX2)
 constexpr int kLanes = 8, kTileVectors = 13;
 #elif defined(MOEFAST_NEON)

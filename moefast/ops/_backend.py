@@ -25,7 +25,9 @@ except ImportError as error:
     _load_error = f"the compiled extension cannot be loaded ({error})"
 
 # PyTorch's BLAS on x86 is MKL, which does not use AVX-512 on AMD's processors.
-FASTER_THAN_BLAS = ("avx512",) if native and native.on_amd and torch.backends.mkl.is_available() else ()
+FASTER_THAN_BLAS = (
+    ("avx512",) if native and native.on_amd and torch.backends.mkl.is_available() else ()
+)
 
 
 class Backend(NamedTuple):
