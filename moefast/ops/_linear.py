@@ -56,7 +56,11 @@ def dense_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 def fastest_linear(x: Tensor | Activation, weight: Tensor) -> Tensor:
     """`linear` or `dense_linear`, by the zeros in a few of the rows."""
-    if isinstance(x, Tensor) and x.is_cpu and x.size(2) > WIDEST_THIN:
+    if (
+        isinstance(x, Tensor)
+        and x.size(2) > WIDEST_THIN
+        and kernels_for(x) not in ("", *GPU_KERNELS)
+    ):
         sample = x.detach()[0, :: x.size(1) // SAMPLED_ROWS + 1]
         if not torch.compiler.is_compiling() and 2 * sample.count_nonzero() > sample.numel():
             return dense_linear(x, weight)
