@@ -30,13 +30,16 @@ inline void moments(In x, Index count, Out mean, Out variance) {
     }
     for_vectors(width, [=](auto at) {
       const Vec origin = at.get(first), center = at.get(offset) / static_cast<float>(block.size());
-      Vec total{};
+      Vec even{}, odd{}, residue{};  // the residue is what the first pass lost to rounding
       for (int64_t r = 0; r < block.size(); ++r) {
         const Vec deviation = (at.get(first + r * width) - origin) - center;
-        total += deviation * deviation;
+        const Vec next = mul_add(deviation, deviation, even);
+        even = odd;
+        odd = next;
+        residue += deviation;
       }
-      at.set(offset, center);
-      at.set(square, total);
+      at.set(offset, center + residue / static_cast<float>(block.size()));
+      at.set(square, even + odd);
     });
   });
 

@@ -167,14 +167,19 @@ MOEFAST_INLINE void add_scaled(const float* from, float factor, int64_t width, f
               [=](auto at) { at.set(to, mul_add(splat(factor), at.get(from), at.get(to))); });
 }
 
-MOEFAST_INLINE float dot(const float* a, const float* b, int64_t width) {
+// A dot product, before its lanes are summed.
+MOEFAST_INLINE Vec lane_dots(const float* a, const float* b, int64_t width) {
   Vec even{}, odd{};
   for_vectors(width, [&](auto at) {
     const Vec next = mul_add(at.get(a), at.get(b), even);
     even = odd;
     odd = next;
   });
-  return sum(even + odd);
+  return even + odd;
+}
+
+MOEFAST_INLINE float dot(const float* a, const float* b, int64_t width) {
+  return sum(lane_dots(a, b, width));
 }
 
 // Adds `count` arrays of partial sums, in order and in double precision.
