@@ -30,7 +30,7 @@ def measure(threads, experts=EXPERTS, graphs=64, nodes=None):
     batch = tweets(graphs, nodes).collate(torch.arange(graphs))
     before, seconds = status("VmRSS"), []
     step = training_step(CausalMoE(batch.x.size(1), 3, experts), batch)
-    while len(seconds) < MOST_STEPS and sum(seconds) < ENOUGH_SECONDS:
+    while len(seconds) < MOST_STEPS and sum(seconds[1:]) < ENOUGH_SECONDS:  # the first is cold
         start = time.perf_counter()
         step()
         seconds.append(time.perf_counter() - start)
@@ -46,10 +46,8 @@ if __name__ == "__main__":
         for threads in sorted({1, torch.get_num_threads()}, reverse=True):
             for axis, points in AXES.items():
                 for point in points:
-                    size, (ms, mb) = (
-                        next(iter(point.values())),
-                        pool.apply(measure, [threads], point),
-                    )
+                    size = next(iter(point.values()))
+                    ms, mb = pool.apply(measure, [threads], point)
                     print(f"{threads} threads, {size} {axis}: {ms:.0f} ms, {mb:.0f} MB", flush=True)
                     curves[axis].setdefault(threads, []).append((size, ms, mb))
     plot_curves(curves, path)

@@ -39,6 +39,11 @@ def plot_curves(curves, path):
             time.loglog(sizes, milliseconds, "o-", color=color, markersize=3, label=label)
             memory.loglog(sizes, megabytes, "o-", color=color, markersize=3)
         memory.set_xlabel(axis)
+    for axes in grid.flat:
+        axes.tick_params(which="minor", labelleft=False, labelbottom=False)
+        for scale in (axes.xaxis, axes.yaxis):
+            scale.set_major_formatter("{x:,.0f}")
+        axes.yaxis.set_major_locator(matplotlib("ticker").LogLocator(subs=(1, 3)))
     grid[0, 0].set_ylabel("training step, ms")
     grid[1, 0].set_ylabel("peak memory, MB")
     grid[0, 0].legend(frameon=False)
