@@ -153,10 +153,11 @@ inline void aggregate_backward(In grad, In x, MessageWeights weights, Adjacency 
   const int64_t table = grad_edge_attr && edge_kind ? edge_attr.shape[1] * width : 0;
   const int64_t few = ceil_div(4 * threads, experts);
   const Blocks blocks{experts, nodes, table ? nodes / few + 1 : kNodesPerTask};
-  const Scratch<float> self_sums(blocks.count(), 1), tables(blocks.count(), table);
+  const Scratch<double> self_sums(blocks.count(), 1);
+  const Scratch<float> tables(blocks.count(), table);
   const auto run_block = [&](int64_t task) {
     const auto [k, begin, end] = blocks[task];
-    double self_sum[kLanes] = {};
+    double self_sum = 0;
     fill(tables[task], table, 0);
     for (int64_t v = begin; v < end; ++v) {
       const float scale = messages.scale(k, v);
@@ -164,10 +165,7 @@ inline void aggregate_backward(In grad, In x, MessageWeights weights, Adjacency 
       if (grad_own && (k == 0 || x.shape[0] > 1)) fill(grad_own, width, 0);
       if (grad_own && self_weight)
         add_scaled(grad.row(k, v), self_weight[k] * scale, width, grad_own);
-      if (grad_self_weight) {
-        const Vec dots = lane_dots(grad.row(k, v), x.row(k, v), width) * scale;
-        for (int lane = 0; lane < kLanes; ++lane) self_sum[lane] += dots[lane];
-      }
+      if (grad_self_weight) self_sum += scale * dot_in_double(grad.row(k, v), x.row(k, v), width);
 
       for (int64_t i = out_ptr[v]; i < out_ptr[v + 1]; ++i) {
         const int64_t e = out_edge[i], d = target[e];
@@ -200,8 +198,7 @@ inline void aggregate_backward(In grad, In x, MessageWeights weights, Adjacency 
         if (grad_edge_weight) grad_edge_weight.row(k)[e] = sum(weight_sum);
       }
     }
-    for (int lane = 1; lane < kLanes; ++lane) self_sum[0] += self_sum[lane];
-    self_sums[task][0] = static_cast<float>(self_sum[0]);
+    self_sums[task][0] = self_sum;
   };
 
   // A gradient that the experts share is summed by one thread, expert after expert.

@@ -167,24 +167,34 @@ MOEFAST_INLINE void add_scaled(const float* from, float factor, int64_t width, f
               [=](auto at) { at.set(to, mul_add(splat(factor), at.get(from), at.get(to))); });
 }
 
-// A dot product, before its lanes are summed.
-MOEFAST_INLINE Vec lane_dots(const float* a, const float* b, int64_t width) {
+MOEFAST_INLINE float dot(const float* a, const float* b, int64_t width) {
   Vec even{}, odd{};
   for_vectors(width, [&](auto at) {
     const Vec next = mul_add(at.get(a), at.get(b), even);
     even = odd;
     odd = next;
   });
-  return even + odd;
+  return sum(even + odd);
 }
 
-MOEFAST_INLINE float dot(const float* a, const float* b, int64_t width) {
-  return sum(lane_dots(a, b, width));
+// For a scalar that sums a whole array, where cancellation would magnify each product's rounding.
+MOEFAST_INLINE double dot_in_double(const float* a, const float* b, int64_t width) {
+  constexpr int kHalf = kLanes / 2;
+  double low[kHalf] = {}, high[kHalf] = {}, total = 0;
+  int64_t c = 0;
+  for (; c + kLanes <= width; c += kLanes) {
+    for (int i = 0; i < kHalf; ++i) low[i] += double{a[c + i]} * b[c + i];
+    for (int i = 0; i < kHalf; ++i) high[i] += double{a[c + kHalf + i]} * b[c + kHalf + i];
+  }
+  for (; c < width; ++c) total += double{a[c]} * b[c];
+  for (int i = 0; i < kHalf; ++i) total += low[i] + high[i];
+  return total;
 }
 
 // Adds `count` arrays of partial sums, in order and in double precision.
-inline void sum_partials(const Scratch<float>& partials, int64_t first, int64_t count,
-                         int64_t offset, int64_t width, float* out) {
+template <class T>
+void sum_partials(const Scratch<T>& partials, int64_t first, int64_t count, int64_t offset,
+                  int64_t width, float* out) {
   constexpr int64_t kColumns = 64;
   for (int64_t begin = 0; begin < width; begin += kColumns) {
     const int64_t size = std::min(kColumns, width - begin);

@@ -4,8 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch_geometric.utils import scatter
 
-from moefast import GraphPlan, ops
+from moefast import GraphPlan, ops, use_backend
 from moefast.ops._aggregate import masked_aggregate
+from moefast.ops._backend import instruction_sets
 from tests.helpers import (
     ODD_GRAPHS,
     assert_matches_reference,
@@ -42,6 +43,16 @@ def test_sizes(device, experts, width, reduce):
 @pytest.mark.parametrize(("reduce", "attr"), [("sum", None), ("mean", "shared"), ("max", "each")])
 def test_odd_graphs(device, kind, reduce, attr):
     compare(device, odd_graph(kind), 2, 11, reduce, attr == "shared", attr, strided)
+
+
+@pytest.mark.parametrize("kernels", instruction_sets())
+def test_the_self_weights_gradient_survives_cancellation(kernels):
+    x, grad = torch.randn(60, 137).repeat(2, 1), torch.randn(1, 120, 137)
+    grad[0, 60:] = 1e-4 * grad[0, 60:] - grad[0, :60]
+    own, plan = torch.ones(1, requires_grad=True), GraphPlan(torch.empty(2, 0).long(), 120)
+    with use_backend("cpu", instruction_set=kernels):
+        ops.aggregate(x, plan, torch.empty(1, 0), own).backward(grad)
+    assert own.grad.item() == pytest.approx((x.double() * grad).sum().item(), rel=1e-6)
 
 
 def test_random_graphs(device, examples):
