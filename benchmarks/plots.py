@@ -42,7 +42,7 @@ def plot_curves(curves, path):
     for axes in grid.flat:
         axes.tick_params(which="minor", labelleft=False, labelbottom=False)
         for scale in (axes.xaxis, axes.yaxis):
-            scale.set_major_formatter("{x:,.0f}")
+            scale.set_major_formatter(matplotlib("ticker").EngFormatter(sep=""))
         axes.yaxis.set_major_locator(matplotlib("ticker").LogLocator(subs=(1, 3)))
     grid[0, 0].set_ylabel("training step, ms")
     grid[1, 0].set_ylabel("peak memory, MB")
