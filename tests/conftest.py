@@ -72,6 +72,10 @@ BACKENDS = [
 ]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--interpret-all", action="store_true", help="run slow_to_interpret too")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -85,6 +89,9 @@ def device(request, monkeypatch):
         pytest.importorskip("triton", reason="needs Triton")
         if torch.cuda.is_available():
             pytest.skip("the Triton kernels run on the GPU instead")
+        slow = request.node.get_closest_marker("slow_to_interpret")
+        if slow and not request.config.getoption("interpret_all"):
+            pytest.skip("slow in Triton's interpreter: pass --interpret-all")
         import_module("tests.interpreter").speed_up(monkeypatch)
         backend = use_backend("triton")
     elif name in ("triton", "cuda"):

@@ -1,5 +1,6 @@
 """Random graphs, and the comparison of a back end with the reference."""
 
+import pytest
 import torch
 from torch_geometric.data import Batch, Data, InMemoryDataset
 
@@ -10,6 +11,12 @@ from moefast.data.graphs import Graphs
 # as at least one rounding of the largest value.
 ERROR_FACTOR = 5
 EPSILON = torch.finfo(torch.float32).eps
+
+
+def interpreting_only(cases, *chosen):
+    """Parameters of which Triton's interpreter by default runs only the chosen ones."""
+    slow = pytest.mark.slow_to_interpret
+    return [case if case in chosen else pytest.param(case, marks=slow) for case in cases]
 
 
 def random_edges(sizes, degree=2):

@@ -12,7 +12,7 @@ import moefast.reference
 from benchmarks.launches import intercepted_launches
 from moefast import CausalMoE, backend_for, use_backend
 from moefast.ops._linear import linear
-from tests.helpers import random_batch
+from tests.helpers import interpreting_only, random_batch
 
 VARIANTS = {
     "narrow input": {"in_channels": 2},
@@ -41,7 +41,7 @@ def step(model, batch, device, dtype=torch.float32):
     return loss._asdict() | gradients | dict(model.named_buffers()) | {"mask": out.edge_mask}
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", interpreting_only(VARIANTS, "wide input", "molecules"))
 def test_loss_and_every_gradient_match_the_reference(device, variant):
     model, batch = build(VARIANTS[variant])
     got = step(model, batch, device)

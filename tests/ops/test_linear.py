@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from moefast.ops._activate import Activation, activate
 from moefast.ops._linear import fastest_linear, linear
 from moefast.ops._moments import moments
-from tests.helpers import assert_matches_reference, strided
+from tests.helpers import assert_matches_reference, interpreting_only, strided
 
 SHAPES = [(1, 1, 1, 1), (3, 70, 19, 37), (8, 9, 131, 7), (16, 5, 7, 3), (1, 300, 65, 230)]
 
@@ -34,12 +34,13 @@ def compare_layer(device, experts, rows, width, out, dropout, real_rows=None):
     assert_matches_reference(device, function, x, *columns, *parameters(experts, width, out))
 
 
-@pytest.mark.parametrize("shape", SHAPES[1:])
+@pytest.mark.parametrize("shape", interpreting_only(SHAPES[1:], SHAPES[2], SHAPES[4]))
 @pytest.mark.parametrize("dropout", [0.0, 0.3, 0.5])
 def test_batch_norm_relu_dropout_linear(device, shape, dropout):
     compare_layer(device, *shape, dropout)
 
 
+@pytest.mark.slow_to_interpret
 def test_random_shapes(device, examples):
     @settings(max_examples=examples)
     @given(

@@ -9,12 +9,14 @@ from moefast import CausalMoE
 from moefast.data.loader import Loader
 from moefast.training.capture import CapturedSteps, padded_size
 from moefast.training.step import fused_adam, set_learning_rate, train_step
-from tests.helpers import graphs_from, random_graphs
+from tests.helpers import graphs_from, interpreting_only, random_graphs
 from tests.models.test_backends import VARIANTS
 from tests.training.test_train import assert_same_run, train
 
 
-@pytest.mark.parametrize("variant", ["wide input", "paper", "molecules"])
+@pytest.mark.parametrize(
+    "variant", interpreting_only(["wide input", "paper", "molecules"], "paper")
+)
 def test_padding_changes_no_loss_gradient_or_statistic(device, variant):
     options = VARIANTS[variant]
     graphs = graphs_from(random_graphs(options["in_channels"], options.get("edge_channels")))
