@@ -1,6 +1,6 @@
 """The pictures in the README and in docs/performance.md."""
 
-from moefast.analysis.figures import matplotlib
+from moefast.analysis.figures import matplotlib, new_figure
 
 OURS, THEIRS = "#1f6fb4", "#b5b5b5"
 SETS = {"twitter": "Twitter", "motif": "Motif", "hiv": "HIV"}
@@ -15,7 +15,7 @@ def plot_times(rows, where, path):
         panel = workload.capitalize() + (", one graph" if count == "1" else "")
         if panel in panels and peer == "PyG":
             panels[panel][SETS[dataset]] = theirs, ours, ratio
-    figure = matplotlib("figure").Figure(figsize=(9, 2.3), layout="constrained")
+    figure = new_figure(9, 2.3)
     for axes, (title, bars) in zip(figure.subplots(1, 3), panels.items(), strict=True):
         for y, (theirs, ours, ratio) in enumerate(bars.values()):
             axes.barh(y - 0.2, theirs, 0.38, color=THEIRS, label="plain PyG" * (y == 0))
@@ -25,12 +25,12 @@ def plot_times(rows, where, path):
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right", frameon=False)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path)
 
 
 def plot_curves(curves, path):
     """`curves[axis][threads]` lists (size, milliseconds, megabytes)."""
-    figure = matplotlib("figure").Figure(figsize=(9, 4.6), layout="constrained")
+    figure = new_figure(9, 4.6)
     grid = figure.subplots(2, len(curves), sharex="col")
     for (time, memory), (axis, by_threads) in zip(grid.T, curves.items(), strict=True):
         for (threads, points), color in zip(by_threads.items(), (OURS, THEIRS), strict=False):
@@ -47,4 +47,4 @@ def plot_curves(curves, path):
     grid[0, 0].set_ylabel("training step, ms")
     grid[1, 0].set_ylabel("peak memory, MB")
     grid[0, 0].legend(frameon=False)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path)
