@@ -40,7 +40,6 @@ def test_batch_norm_relu_dropout_linear(device, shape, dropout):
     compare_layer(device, *shape, dropout)
 
 
-@pytest.mark.slow_to_interpret
 def test_random_shapes(device, examples):
     @settings(max_examples=examples)
     @given(
@@ -62,7 +61,7 @@ def test_padding_stays_out_of_the_statistics(device):
 
 @pytest.mark.parametrize("shape", [*SHAPES, (2, 0, 5, 3)])
 @pytest.mark.parametrize("shared", [False, True])
-@pytest.mark.parametrize("density", [0.1, 1.0])
+@pytest.mark.parametrize("density", interpreting_only([0.1, 1.0], 0.1))
 def test_zeros_in_a_callers_tensor_get_their_gradient(device, shape, shared, density):
     experts, rows, width, out = shape
     x = torch.randn(1 if shared else experts, rows, width)
