@@ -10,7 +10,7 @@ train: build  ## train a small model on generated Motif graphs
 test: build  ## idle threads sleep, since the two workers share the cores
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile
 
-lint: build
+lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

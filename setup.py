@@ -60,7 +60,8 @@ class NinjaBuild(build_ext):
         includes = [
             f"-I{p}" for p in (SOURCE, pybind11.get_include(), sysconfig.get_path("include"))
         ]
-        folder = Path(self.build_temp, extension.name).resolve()
+        # Not self.build_temp, which an editable install throws away with the objects.
+        folder = SOURCE.parent / "build" / sysconfig.get_config_var("SOABI") / extension.name
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "build.ninja").open("w") as file:
             writer = ninja.Writer(file)
