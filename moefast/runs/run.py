@@ -32,7 +32,7 @@ from moefast.runs.resuming import resumed_options
 from moefast.runs.safe_route import choose_route, with_safe_route
 from moefast.training import metrics
 from moefast.training.loop import Trainer
-from moefast.training.scoring import Scorer
+from moefast.training.scoring import Scorer, metrics_of
 from moefast.training.step import precisions_of
 from moefast.training.team import Team
 
@@ -203,9 +203,10 @@ def _scorable_splits(dataset: Dataset, scorer: Scorer) -> dict[str, Tensor]:
     splits = dict(dataset.splits)
     for name, index in dataset.splits.items():
         if name != "train" and not scorer.can_score(dataset.graphs.y[index]):
-            cause = f"{scorer.metric} is not defined on {name}, which has one class"
+            cause = f"{scorer.metric} is not defined on {name}, which has one class or value"
             if name == "val":
-                raise ValueError(f"{cause}: try --metric accuracy, or another --split")
+                other = metrics_of(scorer.task)[0]
+                raise ValueError(f"{cause}: try --metric {other}, or another --split")
             warnings.warn(f"{cause}, so it is not scored", stacklevel=2)
             del splits[name]
     return splits

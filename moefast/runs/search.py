@@ -20,6 +20,7 @@ from moefast.runs.folder import description, open_dataset
 from moefast.runs.report import text_table
 from moefast.runs.resuming import require_agreement
 from moefast.runs.run import Job
+from moefast.training.measures import METRICS
 from moefast.training.scoring import TITLES, format_scores
 
 STUDY = JsonFormat("study", 1)
@@ -59,7 +60,7 @@ class Search:
             self.study = self.optuna.create_study(
                 storage=self._storage(),
                 study_name="moefast",
-                direction="minimize" if self.metric == "rmse" else "maximize",
+                direction="minimize" if METRICS[self.metric].lower_is_better else "maximize",
                 load_if_exists=True,
             )
 

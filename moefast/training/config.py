@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from moefast.common.options import check_options, option
 from moefast.data.formats.descriptors import KINDS
-from moefast.training.scoring import METRICS
+from moefast.training.measures import METRICS
 
 SCHEDULES = ("plateau", "constant", "step", "cosine")
 PRECISIONS = ("float32", "tf32", "bfloat16")

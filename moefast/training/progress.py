@@ -3,6 +3,7 @@
 from tqdm import tqdm
 
 from moefast.common.log import logger
+from moefast.training.measures import METRICS
 from moefast.training.metrics import CHOOSING_SPLITS, History
 from moefast.training.scoring import format_scores
 
@@ -33,7 +34,7 @@ class Progress:
     def end_epoch(self) -> None:
         record = self.history[-1]
         seconds = sum(each["seconds"] for each in self.history) / len(self.history)
-        unit = "" if self.metric == "rmse" else "%"
+        unit = METRICS[self.metric].unit
         scores = {name: x for name, x in record["scores"].items() if name in CHOOSING_SPLITS}
         parts = [
             f"seed {self.seed}  epoch {record['epoch']:>{len(str(self.epochs))}}/{self.epochs}",

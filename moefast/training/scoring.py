@@ -5,16 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import mean, stdev
 
+import torch
 from torch import Tensor
 
 from moefast.data.schema import Schema
+from moefast.training.measures import METRICS
 
-METRICS = {  # and the tasks that each fits
-    "accuracy": ("classification", "multilabel"),
-    "roc_auc": ("classification", "multilabel"),
-    "rmse": ("regression",),
-}
-TITLES = {"accuracy": "Accuracy (%)", "roc_auc": "ROC-AUC (%)", "rmse": "RMSE"}
+TITLES = {key: f"{m.name} ({m.unit})" if m.unit else m.name for key, m in METRICS.items()}
 
 
 @dataclass(frozen=True)
@@ -28,8 +25,8 @@ class Scorer:
     @classmethod
     def of(cls, metric: str, schema: Schema, balanced: bool) -> "Scorer":
         targets = schema.targets
-        if targets.task not in METRICS[metric]:
-            fitting = ", ".join(name for name, tasks in METRICS.items() if targets.task in tasks)
+        if metric not in metrics_of(targets.task):
+            fitting = ", ".join(metrics_of(targets.task))
             raise ValueError(f"{metric} cannot score {targets.task}; choose from {fitting}")
         prior = tuple(schema.prior) if balanced else ()
         return cls(metric, targets.task, tuple(targets.center), tuple(targets.scale), prior)
@@ -38,63 +35,72 @@ class Scorer:
         """Probabilities under the training split's prior, or amounts in the labels' unit."""
         outputs = outputs.detach().cpu().double()
         if self.task == "regression":
-            return self._amounts(outputs)
+            return self.amounts(outputs)
         if self.task == "multilabel":
             return outputs.sigmoid()
         return (outputs + outputs.new_tensor(self.prior or 1.0).log()).softmax(-1)
 
     def score(self, values: Tensor, y: Tensor) -> float:
         """The metric of a whole split. Several columns are scored one by one, and averaged."""
-        y = y.cpu()
-        if self.task == "classification" and self.metric == "accuracy":
-            return int((values.argmax(1) == y).sum()) / len(y)
-        scores = []
-        for column, labels in self._columns(y).items():
-            known = ~labels.isnan()
-            got, wanted = values[known, column], labels[known]
-            if self.metric == "rmse":
-                scores.append(float((got - wanted).square().mean().sqrt()))
-            elif self.metric == "accuracy":
-                scores.append(float(((got > 0.5) == wanted).double().mean()))
-            else:
-                scores.append(roc_auc(got, wanted))
-        return mean(scores)
+        return float(self.by_column(values, y).nanmean())
+
+    def by_column(self, values: Tensor, y: Tensor, counts: Tensor | None = None) -> Tensor:
+        """The metric [B, columns] of samples that hold each row `counts` [B, rows] times.
+
+        It is NaN where it is not defined. Blank labels are left out.
+        """
+        counts = torch.ones(1, len(y), dtype=torch.float64) if counts is None else counts
+        predicted, labels = self._columns(values.double(), y.cpu())
+        scores = counts.new_full((len(counts), labels.size(1)), torch.nan)
+        for column, known in enumerate(~labels.T.isnan()):
+            if known.any():
+                pair = predicted[known, column], labels[known, column]
+                scores[:, column] = METRICS[self.metric].measure(*pair, counts[:, known])
+        return scores
 
     def score_outputs(self, outputs: Tensor, y: Tensor) -> float:
         return self.score(self.values(outputs), y)
 
     def can_score(self, y: Tensor) -> bool:
-        return bool(self._columns(y.cpu()))
+        if not len(y):
+            return False
+        outputs = max(2, int(y.max()) + 1) if self.task == "classification" else y.size(1)
+        return not math.isnan(self.score(torch.zeros(len(y), outputs), y))
 
-    def _amounts(self, standardised: Tensor) -> Tensor:
+    def amounts(self, standardised: Tensor) -> Tensor:
         scale, center = standardised.new_tensor([self.scale, self.center])
         return standardised * scale + center
 
-    def _columns(self, y: Tensor) -> dict[int, Tensor]:
-        """The labels of each output on which the metric is defined."""
-        if self.task == "classification":
-            columns = {int(c): (y == c).double() for c in y.unique()}
-        else:
-            labels = self._amounts(y.double()) if self.task == "regression" else y.double()
-            columns = dict(enumerate(labels.T))
-        fewest = 2 if self.metric == "roc_auc" else 1
-        return {i: c for i, c in columns.items() if len(c[~c.isnan()].unique()) >= fewest}
+    def _columns(self, values: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """What the metric compares, as two tables of a column for each target or class."""
+        ranks = METRICS[self.metric].reads == "probabilities"
+        if self.task == "regression":
+            return values, self.amounts(y.double())
+        if self.task == "multilabel":
+            return values if ranks else (values > 0.5).double(), y.double()
+        if not ranks:
+            return values.argmax(1, keepdim=True).double(), y[:, None].double()
+        # Of two classes the second is the positive one. Of more, each is set against the rest.
+        classes = torch.arange(1 if values.size(1) == 2 else 0, values.size(1))
+        return values[:, classes], (y[:, None] == classes).double()
+
+
+def metrics_of(task: str) -> list[str]:
+    return [name for name, metric in METRICS.items() if task in metric.tasks]
 
 
 def roc_auc(scores: Tensor, labels: Tensor) -> float:
-    from sklearn.metrics import roc_auc_score  # slow to import
-
-    return float(roc_auc_score(labels.numpy(), scores.numpy()))
+    return Scorer("roc_auc", "multilabel").score(scores[:, None], labels[:, None])
 
 
 def merit(metric: str, score: float) -> float:
     """Higher is better. An error's logarithm makes a gain relative, whatever its unit."""
-    return -math.log(max(score, 1e-300)) if metric == "rmse" else score
+    return -math.log(max(score, 1e-300)) if METRICS[metric].lower_is_better else score
 
 
 def display_factor(metric: str) -> int:
     """From a score to the unit of the metric's title."""
-    return 1 if metric == "rmse" else 100
+    return 100 if METRICS[metric].scale == "share" else 1
 
 
 def format_scores(metric: str, scores: list[float], beside: Iterable[float] = ()) -> str:
@@ -102,8 +108,8 @@ def format_scores(metric: str, scores: list[float], beside: Iterable[float] = ()
 
     Errors have the same decimals as the numbers `beside` them in a table.
     """
-    factor = display_factor(metric)
-    places = decimals([mean(scores), *beside]) if metric == "rmse" else 1
+    factor, scale = display_factor(metric), METRICS[metric].scale
+    places = {"share": 1, "coefficient": 3, "error": decimals([mean(scores), *beside])}[scale]
     spread = f" +- {factor * stdev(scores):.{places}f}" if len(scores) > 1 else ""
     return f"{factor * mean(scores):.{places}f}{spread}"
 
