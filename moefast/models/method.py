@@ -135,6 +135,14 @@ class Method(nn.Module):
         """Values [B, ...] to report as means over a split's graphs; NaN is left out."""
         return {}
 
+    def embedding_of(self, out: Any) -> Tensor:
+        """What the heads read of each graph or node, [n, D]. Experts' vectors lie side by side."""
+        return getattr(out, "embedding", out.logits)
+
+    def opinions_of(self, out: Any) -> Tensor:
+        """The logits that each expert would give alone, [K, n, C]; K is 1 without experts."""
+        return getattr(out, "expert_logits", out.logits[None])
+
     def refresh_batch_norm(self, batches: Iterable[Any]) -> None:
         """Recompute the running statistics as the plain average over some training batches.
 

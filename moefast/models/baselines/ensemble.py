@@ -20,6 +20,7 @@ class EnsembleConfig(BackboneConfig):
 @dataclass(frozen=True)
 class EnsembleOutput(Output):
     expert_logits: Tensor  # [K, n, C]
+    expert_embeddings: Tensor  # [K, n, H]
 
 
 class Ensemble(ERM):
@@ -33,7 +34,10 @@ class Ensemble(ERM):
         embeddings = self.embed_whole(batch, inputs := self.read(batch))
         each = self.heads(embeddings)
         logits = each.log_softmax(2).logsumexp(0) if self.task == "classification" else each.mean(0)
-        return EnsembleOutput(logits, embeddings[0], inputs, each)
+        return EnsembleOutput(logits, embeddings[0], inputs, each, embeddings)
+
+    def embedding_of(self, out: EnsembleOutput) -> Tensor:
+        return out.expert_embeddings.transpose(0, 1).flatten(1)
 
     def loss(self, out: EnsembleOutput, y: Tensor) -> Loss:
         """A sum, so that each member gets the gradient that it would get alone."""

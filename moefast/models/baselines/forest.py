@@ -29,6 +29,8 @@ class ForestConfig:
 
 class ForestOutput(NamedTuple):
     logits: Tensor  # [B, C]
+    embedding: Tensor  # [B, D], the inputs, since a forest learns no vector
+    votes: Tensor  # [trees, B, C], as probabilities or amounts
 
 
 class Nodes(NamedTuple):
@@ -107,12 +109,17 @@ class Forest(Method):
             if not (distance := self.branches[node, second.long()]).any():
                 break
             node = node + distance
-        means = self.value[node].unflatten(1, self.roots.shape).mean(2).flatten(1)
+        votes = self.value[node].unflatten(1, self.roots.shape)
+        logits = self._as_logits(votes.mean(2).flatten(1))
+        return ForestOutput(logits, x, votes.movedim(2, 0).flatten(2))
+
+    def opinions_of(self, out: ForestOutput) -> Tensor:
+        return self._as_logits(out.votes)
+
+    def _as_logits(self, values: Tensor) -> Tensor:
         if self.task == "classification":
-            return ForestOutput(means.clamp(min=SMALLEST_PROBABILITY).log())
-        return ForestOutput(
-            means.logit(SMALLEST_PROBABILITY) if self.task == "multilabel" else means
-        )
+            return values.clamp(min=SMALLEST_PROBABILITY).log()
+        return values.logit(SMALLEST_PROBABILITY) if self.task == "multilabel" else values
 
     def loss(self, out: ForestOutput, y: Tensor) -> Loss:
         y = tasks.read_targets(self.task, y, out.logits, validated=False)

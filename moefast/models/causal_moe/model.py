@@ -202,6 +202,9 @@ class CausalMoE(Method):
             "mask_correlation": mean_over_pairs(corr.abs()).where(edges > 1, torch.nan),
         }
 
+    def embedding_of(self, out: CausalMoEOutput) -> Tensor:
+        return out.expert_embeddings.transpose(0, 1).flatten(1)
+
     def _predict(self, inputs: Inputs, z: Activation, subgraphs: Subgraphs) -> CausalMoEOutput:
         edge_mask, node_mask, edge_logits = subgraphs
         seeds = self.experts.draw_seeds(inputs.plan.device)
@@ -234,6 +237,7 @@ class CausalMoE(Method):
         return CausalMoEOutput(
             logits=(routing.T[..., None] * logits).sum(0),
             expert_logits=logits,
+            expert_embeddings=vectors,
             gate=routing,
             edge_mask=edge_mask,
             edge_logits=edge_logits,

@@ -14,6 +14,7 @@ class CausalMoEOutput:
     edge_logits: Tensor  # [K, E]
 
     # Internal, for the loss and the analyses.
+    expert_embeddings: Tensor  # [K, B, H]
     gate_probs: Tensor  # [B, K], the gate's own answer, also during warm-up
     label_probe: Tensor | None  # [K, B, C]
     environment_probe: Tensor | None  # [K, B, environments]

@@ -130,6 +130,12 @@ class GraphMETRO(BackboneMethod):
     def diagnostics(self, out: GraphMETROOutput) -> dict[str, Tensor]:
         return {"load": out.gate}
 
+    def embedding_of(self, out: GraphMETROOutput) -> Tensor:
+        return self._mix(out.gate_logits, out.expert_embeddings)[1]
+
+    def opinions_of(self, out: GraphMETROOutput) -> Tensor:
+        return self.classifier(out.expert_embeddings)
+
     def gate_target(self, composition: str) -> Tensor:
         present = members(composition) or [IDENTITY]
         target = next(self.parameters()).new_zeros(len(self.expert_names))
