@@ -14,6 +14,7 @@ from moefast.analysis.score_figures import comparison_figure
 from moefast.common.csv_output import write_csv
 from moefast.common.storage import write_bytes
 from moefast.runs import folder as run_folder
+from moefast.runs.cells import read_labels
 from moefast.runs.config import deciding_options
 from moefast.runs.names import data_name
 from moefast.training.scoring import TITLES, format_scores, merit
@@ -69,13 +70,14 @@ class Comparison:
         options, name = deciding_options(stored["options"]), printable(data_name(stored["options"]))
         metric, place = run_folder.read_metrics(folder)["metric"], printable(str(folder))
         # Users' data is known by its content, whatever its file is called.
-        benchmark = options["dataset"] and name
-        identity = benchmark, stored["data"], options["data_seed"], metric
+        benchmark, (label, row) = options["dataset"] and name, read_labels(folder)
+        name = printable(label or name)
+        identity = label, benchmark, stored["data"], options["data_seed"], metric
         title = next((t for t, column in self.columns.items() if column.identity == identity), name)
         if title in self.columns and self.columns[title].identity != identity:
             title = f"{title} ({place})"
         cells = self.columns.setdefault(title, Column(identity, metric)).cells
-        method = options["method"]
+        method = printable(row or options["method"])
         if method in cells and cells[method].options != options:
             method = f"{method} ({place})"
         cells.setdefault(method, Cell(options)).runs |= runs

@@ -35,6 +35,10 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
+    @property
+    def actions(self) -> dict[str, argparse.Action]:
+        return {action.dest: action for action in self._actions}
+
     def add_path(self, name: str, metavar: str, help: str, **settings: Any) -> None:
         self.add_argument(name, type=_path, metavar=metavar, help=help, **settings)
 

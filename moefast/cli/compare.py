@@ -11,16 +11,22 @@ from moefast.analysis.comparison import Comparison, holds_runs, runs_under
 from moefast.analysis.figures import require_matplotlib
 from moefast.analysis.markup import TEXT
 from moefast.cli.command import chosen_device, command
+from moefast.cli.config_file import read_config_file
 from moefast.cli.flags import training_parser
 from moefast.common.checks import check_at_least
+from moefast.runs.cells import planned_cells
 from moefast.runs.grid import train_grid
+
+OF_THE_COMMAND = {"out", "trials", "resume", "device", "backend"}  # and not of its cells
 
 
 @command(on_interrupt="run the same command to go on")
 def main(arguments: Sequence[str] | None) -> None:
     about_out = "the folder for the runs and the tables (default: runs/comparison)"
     parser = training_parser("compare", __doc__, about_out, own_flag="data")
-    parser.usage = "%(prog)s (RUN... | --methods NAME... (--datasets NAME... | --data PATH...))"
+    parser.usage = (
+        "%(prog)s (RUN... | --config FILE | --methods NAME... --datasets NAME... --data PATH...)"
+    )
     parser.add_path("runs", "RUN", "finished runs, or folders of them", nargs="*", default=[])
     parser.add_path("--data", "PATH", "files of your own graphs", nargs="+", action="extend")
     add = parser.add_argument
@@ -28,6 +34,9 @@ def main(arguments: Sequence[str] | None) -> None:
     add("--datasets", nargs="+", metavar="NAME", help="such as twitter, motif:size, cfp-motif:FIIF")
     parser.add_number("--trials", "first tune each method in this many trials, on the first seed")
     given = vars(parser.parse_args(arguments))
+    config = read_config_file(parser, given)
+    for name in config.keys() & OF_THE_COMMAND:
+        given.setdefault(name, config.pop(name))
     out, trials = given.pop("out", Path("runs/comparison")), given.pop("trials", 0)
     paths, data = given.pop("runs"), given.get("data", [])
     for path in data[1:]:
@@ -39,8 +48,8 @@ def main(arguments: Sequence[str] | None) -> None:
     check_at_least(0, trials=trials)
     require_matplotlib()
     with chosen_device(given) as device:
-        if {"methods", "method"} & given.keys():
-            folders += train_grid(given, out, trials, device)
+        if config or {"methods", "method"} & given.keys():
+            folders += train_grid(planned_cells(config, given, out), trials, device)
         elif given or not folders:
             raise ValueError("pass --methods and the data to train, or only run folders to gather")
     table = Comparison(folders)

@@ -15,6 +15,7 @@ def training_parser(name: str, description: str | None, out: str, own_flag: str 
     usage = "%(prog)s (--dataset NAME | --data PATH) [options]"
     parser = Parser(prog=f"moefast {name}", usage=usage, description=description)
     parser.add_path("--out", "DIR", out)
+    parser.add_path("--config", "FILE", "options in TOML, or a run's config.json; flags win")
     add = parser.add_argument
     resume = "continue the run in --out, or the data's last one; tune and compare always do"
     add("--resume", action="store_true", help=resume)

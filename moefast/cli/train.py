@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from moefast.cli.command import chosen_device, command
+from moefast.cli.config_file import with_config
 from moefast.cli.flags import training_parser
 from moefast.runs.run import start_run
 from moefast.training.team import launched_team
@@ -11,7 +12,7 @@ from moefast.training.team import launched_team
 @command(on_interrupt="pass --resume to go on from the last epoch")
 def main(arguments: Sequence[str] | None) -> None:
     parser = training_parser("train", __doc__, out="the run folder (default: runs/NAME-N)")
-    given = vars(parser.parse_args(arguments))
+    given = with_config(parser, vars(parser.parse_args(arguments)))
     resume, out = given.pop("resume", False), given.pop("out", None)
     with chosen_device(given) as device, launched_team(device) as (team, device):
         print("\n" + start_run(given, out, device, resume, team).table)

@@ -6,6 +6,7 @@ The same command resumes a study, or joins one that is running.
 from collections.abc import Sequence
 
 from moefast.cli.command import chosen_device, command
+from moefast.cli.config_file import with_config
 from moefast.cli.flags import training_parser
 from moefast.common.checks import check_at_least
 from moefast.runs.names import last_folder
@@ -16,7 +17,7 @@ from moefast.runs.search import Search
 def main(arguments: Sequence[str] | None) -> None:
     parser = training_parser("tune", __doc__, out="the study's folder (default: runs/NAME-study-1)")
     parser.add_number("--trials", "trials of the study, over all its processes (default: 10)")
-    given = vars(parser.parse_args(arguments))
+    given = with_config(parser, vars(parser.parse_args(arguments)))
     trials, out, _ = given.pop("trials", 10), given.pop("out", None), given.pop("resume", None)
     check_at_least(1, trials=trials)
     with chosen_device(given) as device:

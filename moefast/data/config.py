@@ -11,6 +11,11 @@ IN_MEMORY = "<graphs>"  # as `data`: graphs given to `fit`, of which the run fol
 _BENCHMARK_ONLY = ("dataset", "domain", "good_root", "num_graphs")
 
 
+def fits_source(name: str, own: bool) -> bool:
+    """Whether an option of `DataConfig` goes with users' own files, or else with a benchmark."""
+    return name == "data_seed" or (name in (*_BENCHMARK_ONLY, "shift")) != own
+
+
 @dataclass(frozen=True)
 class DataConfig:
     dataset: str = option(None, f"a benchmark: {', '.join(DATASETS)}")
@@ -57,8 +62,7 @@ class DataConfig:
         check_options(self)
         own = self.data is not None
         for name, value in vars(self).items():
-            misplaced = (name in _BENCHMARK_ONLY) == own and name not in ("shift", "data_seed")
-            if misplaced and value is not None:
+            if value is not None and name != "shift" and not fits_source(name, own):
                 source = "--data" if own else "--dataset"
                 raise ValueError(f"--{name.replace('_', '-')} cannot go with {source}")
         if self.directed and self.edges is None and not Path(self.data).is_dir():
