@@ -11,13 +11,14 @@ from moefast.ops.plan import GraphPlan
 if TYPE_CHECKING:
     from moefast import nn, transforms
     from moefast.models import ERM, CausalMoE, GraphMETRO, register_method
-    from moefast.runs.fitting import fit
+    from moefast.runs.fitting import cross_validate, fit
     from moefast.runs.inference import load_run
     from moefast.swap import accelerate, acceleration_report
 else:
     _HOMES = {
         "models": "ERM CausalMoE GraphMETRO register_method",
         "training": "fit load_run",
+        "runs.fitting": "cross_validate",
         "swap": "accelerate acceleration_report",
     }
     __getattr__, __dir__ = lazy_names(__name__, _HOMES)
@@ -31,6 +32,7 @@ __all__ = [
     "accelerate",
     "acceleration_report",
     "backend_for",
+    "cross_validate",
     "empty_cache",
     "fit",
     "load_run",

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from moefast.cli.command import chosen_device, command
 from moefast.cli.config_file import with_config
 from moefast.cli.flags import training_parser
+from moefast.runs.folds import asks_for_folds, train_folds
 from moefast.runs.run import start_run
 from moefast.training.team import launched_team
 
@@ -14,5 +15,6 @@ def main(arguments: Sequence[str] | None) -> None:
     parser = training_parser("train", __doc__, out="the run folder (default: runs/NAME-N)")
     given = with_config(parser, vars(parser.parse_args(arguments)))
     resume, out = given.pop("resume", False), given.pop("out", None)
+    start = train_folds if asks_for_folds(given, out, resume) else start_run
     with chosen_device(given) as device, launched_team(device) as (team, device):
-        print("\n" + start_run(given, out, device, resume, team).table)
+        print("\n" + start(given, out, device, resume, team).table)

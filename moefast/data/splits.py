@@ -1,7 +1,7 @@
 """GOOD's rules for dividing a dataset."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +9,21 @@ from torch import Tensor
 
 SPLITS = ("train", "id_val", "id_test", "val", "test")
 MAX_ENVIRONMENTS = 10
+
+
+class Shares(NamedTuple):
+    """Each split's share of all rows."""
+
+    train: float
+    val: float
+    test: float
+    id_val: float = 0.0
+    id_test: float = 0.0
+
+    @property
+    def pool(self) -> float:
+        """The rows that are like the training rows."""
+        return self.train + self.id_val + self.id_test
 
 
 def carve(pool: Tensor, held_out: int, rng: np.random.Generator) -> dict[str, Tensor]:
@@ -39,6 +54,7 @@ def covariate_split(
     id_size: float,
     rng: np.random.Generator,
     fit: bool = False,
+    with_test: bool = True,
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Train on low domain values and test on high ones, never dividing a value.
 
@@ -56,11 +72,14 @@ def covariate_split(
 
     val_start = next_change(int(pool_share * total))
     if fit and len(changes) > 1:
-        val_start = min(val_start, changes[-2])
+        val_start = min(val_start, changes[-2 if with_test else -1])
+    elif not with_test and changes:
+        val_start = changes[0]
     test_start = next_change(max(int((pool_share + val_share) * total), val_start + 1))
     if fit and len(changes) > 1:
         test_start = min(test_start, changes[-1])
-    if test_start == total:
+    test_start = test_start if with_test else total
+    if (test_start if with_test else val_start) == total:
         raise ValueError(
             f"{total} graphs with {len(changes) + 1} distinct domain values are too few for "
             "a covariate split"

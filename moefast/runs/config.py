@@ -8,7 +8,7 @@ from typing import Any
 
 from moefast.common.checks import check_at_least, check_choice
 from moefast.data.benchmarks.datasets import DATASETS, SHIFTS
-from moefast.data.config import IN_MEMORY, DataConfig
+from moefast.data.config import IN_MEMORY, DataConfig, share_numbers
 from moefast.data.graphs import Dataset
 from moefast.data.schema import level_of
 from moefast.models import DEFAULT_METHODS, METHODS, check_fit
@@ -106,6 +106,8 @@ def normalised(given: dict[str, Any]) -> dict[str, Any]:
         given["split_values"] = [f"{part}={v}" for part in parts for v in _as_list(parts[part])]
     for name in given.keys() & {"target", "split_values", "positive", "missing", "features"}:
         given[name] = list(map(str, _as_list(given[name])))
+    if "split_sizes" in given:
+        given["split_sizes"] = share_numbers(_as_list(given["split_sizes"]))
     for name in given.keys() & {"smiles_column", "id_column", "environment"}:
         given[name] = str(given[name])  # a DataFrame may number its columns
     if {"/", "."} & set(split := given.get("split", "")) and os.path.lexists(split):

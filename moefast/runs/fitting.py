@@ -1,7 +1,7 @@
 """Training from Python."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,9 @@ from moefast.data.graphs import Dataset
 from moefast.data.user.arguments import with_labels, with_split
 from moefast.data.user.sources import read_records
 from moefast.runs.config import normalised
+from moefast.runs.folds import fold_folders, train_folds
 from moefast.runs.inference import Run, load_run
-from moefast.runs.run import start_run
+from moefast.runs.run import Outcome, start_run
 
 
 def fit(
@@ -37,7 +38,7 @@ def fit(
             for each node is a node task, and a negative label there is a blank.
         y: a label for each graph or node, in place of those that the graphs hold; or a column.
         out: the run folder, by default runs/graphs-N.
-        split: "size", "scaffold", "random", a column, an attribute or a file; a value for each
+        split: what --split takes, such as "scaffold", a column or a file; a value for each
             row; or the rows of each part, as in `{"train": rows, "valid": rows, "test": rows}`.
         **options: the command's other flags, such as `epochs=10` or `seeds=[0, 1]`.
 
@@ -52,6 +53,54 @@ def fit(
         >>> run.predict(graphs[:3]).probabilities.shape
         torch.Size([3, 2])
     """
+    outcome = _train(start_run, graphs, y, out, split, device, resume, options)
+    return load_run(outcome.folder, device)
+
+
+def cross_validate(
+    graphs: Any,
+    y: Sequence[Any] | torch.Tensor | str | None = None,
+    *,
+    folds: int = 5,
+    out: str | os.PathLike[str] | None = None,
+    split: str | os.PathLike[str] | Sequence[Any] | None = None,
+    device: str | torch.device = "cpu",
+    resume: bool = False,
+    **options: Any,
+) -> list[Run]:
+    """As `fit`, with a run for each fold. Together their test splits hold every row once.
+
+    Args:
+        split: "scaffold", "random", or the groups that no fold may divide: a column, or a value
+            for each row.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> edges = torch.tensor([[0, 1], [1, 0]])
+        >>> graphs = [Data(torch.randn(2, 4), edges, y=i % 2) for i in range(40)]
+        >>> runs = moefast.cross_validate(graphs, folds=2, epochs=1, hidden_channels=8)
+        <BLANKLINE>
+        fold 0 of 2...
+        >>> [len(run.splits["test"]) for run in runs]
+        [20, 20]
+    """
+    if options.get("fold") is not None:
+        raise ValueError("cross_validate trains all folds: for one, pass folds and fold to fit")
+    outcome = _train(train_folds, graphs, y, out, split, device, resume, options | {"folds": folds})
+    return [load_run(folder, device) for folder in fold_folders(outcome.folder)]
+
+
+def _train(
+    start: Callable[..., Outcome],
+    graphs: Any,
+    y: Any,
+    out: str | os.PathLike[str] | None,
+    split: Any,
+    device: str | torch.device,
+    resume: bool,
+    options: dict[str, Any],
+) -> Outcome:
     if isinstance(y, str):
         options, y = options | {"target": y}, None
     split = os.fspath(split) if isinstance(split, os.PathLike) else split
@@ -69,9 +118,9 @@ def fit(
     device = torch.empty(0, device=device).device
     # Training seeds PyTorch's generators, which are the caller's.
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        outcome = start_run(given, folder, device, resume, records=records)
+        outcome = start(given, folder, device, resume, records=records)
     logger.info("\n" + outcome.table)
-    return load_run(outcome.folder, device)
+    return outcome
 
 
 def _read(graphs: Any, y: Any, split: Any, edges: Any, given: dict[str, Any]) -> Records | Dataset:

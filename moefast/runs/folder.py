@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from moefast.common.storage import JsonFormat, checksum
 from moefast.data import load_dataset
 from moefast.data.cache import read_built, write_built
 from moefast.data.config import IN_MEMORY, DataConfig
+from moefast.data.formats.split_files import ROWS
 from moefast.data.graphs import Dataset
 from moefast.data.schema import REVISION, Schema
 from moefast.data.splits import SPLITS
@@ -21,6 +23,7 @@ from moefast.data.user.sources import read_records
 from moefast.runs.config import LOCATIONS, RunConfig
 
 CONFIG, METRICS = JsonFormat("run config", 1), JsonFormat("run metrics", 1)
+FOLDS = JsonFormat("folds", 1)
 GRAPHS_FILE = "graphs.safetensors"
 
 
@@ -30,19 +33,35 @@ def read_config(folder: Path) -> dict[str, Any] | None:
 
 def require_config(folder: Path) -> dict[str, Any]:
     if (stored := read_config(folder)) is None:
+        if read_folds(folder):
+            raise ValueError(f"{folder} holds a run for each fold: name one, as {folder}/fold-0")
         raise FileNotFoundError(f"{folder} is no run folder: it has no config.json")
     return stored
+
+
+def read_folds(folder: Path) -> dict[str, Any] | None:
+    """What the parent folder of a cross-validation says of itself."""
+    return FOLDS.read(path) if (path := folder / "folds.json").exists() else None
+
+
+def write_folds(folder: Path, given: dict[str, Any]) -> None:
+    for name in ("config.json", "rows.json", GRAPHS_FILE) if read_config(folder) else ():
+        (folder / name).unlink(missing_ok=True)  # of a single run that failed at its start
+    FOLDS.write(folder / "folds.json", given=given)
 
 
 def write_config(folder: Path, config: RunConfig, dataset: Dataset, copy_data: bool) -> None:
     """With `copy_data`, users' own graphs are kept too, since their file may move."""
     require_same_data(folder, dataset)
     stored, is_new, copy = read_config(folder), not has_trained(folder), folder / GRAPHS_FILE
-    if stored and is_new:  # of an attempt that failed, perhaps on other data
+    if read_folds(folder):  # which failed at their start
+        (folder / "folds.json").unlink()
+    if stored and is_new and stored["data"] != description(dataset):  # an attempt that failed
         (folder / "config.json").unlink()
         copy.unlink(missing_ok=True)
     if copy_data and config.data.data and (is_new or not copy.exists()):
         write_built(copy, dataset.graphs, dataset.splits)
+    ROWS.write(folder / "rows.json", splits=_listed_rows(dataset))
     CONFIG.write(
         folder / "config.json",
         options=config.options(),
@@ -53,6 +72,20 @@ def write_config(folder: Path, config: RunConfig, dataset: Dataset, copy_data: b
         moefast=VERSION,
         torch=torch.__version__,
     )
+
+
+def split_rows(folder: Path, data: DataConfig) -> dict[str, list[int]]:
+    """The rows of each split. A folder from before rows.json has them in its data."""
+    if (path := folder / "rows.json").exists():
+        return ROWS.read(path)["splits"]
+    has_copy = (folder / GRAPHS_FILE).exists()
+    return _listed_rows(_kept_dataset(folder) if has_copy else dataset_of_run(data, folder))
+
+
+def _listed_rows(dataset: Dataset) -> dict[str, list[int]]:
+    return {
+        name: sorted(dataset.splits[name].tolist()) for name in SPLITS if name in dataset.splits
+    }
 
 
 def read_metrics(folder: Path) -> dict[str, Any]:
@@ -70,7 +103,8 @@ def finished_seeds(folder: Path, expected: Iterable[int] = ()) -> dict[int, dict
 
 def has_trained(folder: Path) -> bool:
     """Until an epoch has been saved there is nothing to lose, and the folder may be used anew."""
-    return (folder / "metrics.json").exists() or any(folder.glob("seed-*/[!.]*"))
+    saved = chain(folder.glob("seed-*/[!.]*"), folder.glob("fold-*/seed-*/[!.]*"))
+    return (folder / "metrics.json").exists() or any(saved)
 
 
 def require_unused(folder: Path) -> None:

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from moefast.data.user.network import with_features
 from moefast.data.user.reports import warn_of_problems
 from moefast.data.user.sources import Reader
 from moefast.data.user.tables import MissingColumn
+from moefast.runs.folder import split_rows
 from moefast.runs.trained import TrainedRun
 
 ROWS_AT_ONCE = 10_000  # of a text table of molecules
@@ -45,6 +47,11 @@ class Run:
         # In a multilabel task, the class that each of those columns is the probability of.
         self.positive_classes = _positive_classes(trained.schema.targets)
         self.experts = trained.experts  # the columns of `gate`; none for a method without one
+
+    @cached_property
+    def splits(self) -> dict[str, list[int]]:
+        """The rows of each split, from 0 in the order of the data."""
+        return split_rows(self.folder, self._trained.config.data)
 
     def predict(
         self,

@@ -9,19 +9,23 @@ from moefast.data.config import IN_MEMORY, DataConfig
 from moefast.data.schema import Schema
 from moefast.models import METHODS
 from moefast.runs.config import LOCATIONS, NEUTRAL, RunConfig, normalised, option_names
-from moefast.runs.folder import has_trained, read_config
+from moefast.runs.folder import has_trained, read_config, read_folds
 from moefast.runs.presets import preset_of
 
 
 def resumed_options(folder: Path, given: dict[str, Any]) -> dict[str, Any]:
     """The folder's options. `given` may add seeds, and change anything until an epoch has ended."""
     if (stored := read_config(folder)) is None:
+        if read_folds(folder) and has_trained(folder):
+            raise ValueError(
+                f"{folder} holds a run for each fold: pass another --out, or one of them"
+            )
         return given
     before = normalised(RunConfig.from_options(stored["options"]).options())
     asked = normalised(given)
     seeds = [*before["seeds"], *asked.pop("seeds", [])]
     if not has_trained(folder):
-        return _amended(stored.get("given", before), asked) | {"seeds": seeds}
+        return amended(stored.get("given", before), asked) | {"seeds": seeds}
     if "preset" in asked:
         level = Schema.from_json(stored["schema"]).level if "schema" in stored else "graph"
         preset, known = preset_of(before | asked, level), option_names(before["method"])
@@ -31,7 +35,7 @@ def resumed_options(folder: Path, given: dict[str, Any]) -> dict[str, Any]:
     return before | asked | {"seeds": seeds}
 
 
-def _amended(earlier: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
+def amended(earlier: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
     """The options of a failed attempt, without those of a method or data that is replaced."""
     check_choice("method", method := asked.get("method", earlier["method"]), METHODS)
     kept = set(option_names(method))

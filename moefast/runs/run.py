@@ -61,12 +61,7 @@ def start_run(
         options = team.from_leader(lambda: resumed_options(last, given))
     elif out and team.is_leader:
         run_folder.require_unused(out)
-    level = None if records is None else level_of(records.inputs)
-    data = RunConfig.from_options(options, level=level).data  # ahead of the slow work
-    dataset = run_folder.dataset_of_run(data, out if resume else None, records)
-    if len(set(team.gather(dataset.source))) > 1:
-        raise ValueError("the processes have different data")
-    job = Job(RunConfig.from_options(options, dataset), dataset, device, team)
+    job = checked_job(options, out if resume else None, device, team, records)
     folder = out or team.from_leader(lambda: new_folder(given))
     try:
         return Outcome(folder, closing_table(job.train(folder, resume), job.scorer.metric))
@@ -74,6 +69,31 @@ def start_run(
         if run_folder.has_trained(folder):
             raise FloatingPointError(f"{error}, in a new run: {folder} is kept") from error
         raise
+
+
+def checked_job(
+    options: dict[str, Any],
+    resumed: Path | None,
+    device: torch.device,
+    team: Team = Team(),
+    records: Records | Dataset | None = None,
+) -> "Job":
+    level = None if records is None else level_of(records.inputs)
+    data = RunConfig.from_options(options, level=level).data  # ahead of the slow work
+    dataset = run_folder.dataset_of_run(data, resumed, records)
+    if len(set(team.gather(dataset.source))) > 1:
+        raise ValueError("the processes have different data")
+    return Job(RunConfig.from_options(options, dataset), dataset, device, team)
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(folder / ".lock", timeout=0):
+            yield
+    except Timeout as error:
+        raise FolderInUse(f"another process is training in {folder}") from error
 
 
 class Job:
@@ -144,16 +164,12 @@ class Job:
 
     @contextmanager
     def _claimed(self, folder: Path, resume: bool, copy_data: bool) -> Iterator[None]:
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            with FileLock(folder / ".lock", timeout=0):
-                if not resume:
-                    run_folder.require_unused(folder)  # again, now that no other can start here
-                run_folder.write_config(folder, self.config, self.dataset, copy_data)
-                with kept_in(folder / "kernels.json"):
-                    yield
-        except Timeout as error:
-            raise FolderInUse(f"another process is training in {folder}") from error
+        with claimed(folder):
+            if not resume:
+                run_folder.require_unused(folder)  # again, now that no other can start here
+            run_folder.write_config(folder, self.config, self.dataset, copy_data)
+            with kept_in(folder / "kernels.json"):
+                yield
 
     def _log_plan(self, folder: Path) -> None:
         data, training, schema = self.config.data, self.config.training, self.dataset.schema

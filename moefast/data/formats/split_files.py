@@ -10,9 +10,11 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from moefast.common.storage import JsonFormat
 from moefast.data.formats.pickles import RestrictedUnpickler, read_torch_file, rebuilt
 from moefast.data.formats.text_file import read_bytes, read_lines, read_text, suffix_of
 
+ROWS = JsonFormat("run rows", 1)  # a run folder's rows.json
 BINARY_SUFFIXES = (".pt", ".pth", ".npy", ".npz", ".pkl", ".pckl", ".pickle")
 SUFFIXES = (*BINARY_SUFFIXES, ".json", ".csv", ".tsv", ".txt", ".index", ".idx")
 
@@ -21,7 +23,9 @@ def read_split_file(path: Path, encoding: str | None) -> Any:
     """Its dicts, lists and arrays; of a text file, the cells of each line."""
     suffix = suffix_of(path)
     if suffix == ".json":
-        return json.loads(read_text(path, encoding))
+        content = json.loads(read_text(path, encoding))
+        is_of_run = isinstance(content, dict) and content.get("format") == ROWS.kind
+        return ROWS.read(path)["splits"] if is_of_run else content
     if suffix not in BINARY_SUFFIXES:
         lines = [line.strip() for line in read_lines(path, encoding) if line.strip()]
         separators = r"[,;\t\[\]]|(?<=\d) +"  # a space may be within a word such as "Test set"

@@ -6,6 +6,7 @@ import warnings
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from moefast.data.config import DataConfig
@@ -20,7 +21,7 @@ from moefast.data.user.labels import read_targets, warn_of_qualifiers
 from moefast.data.user.names import find_column, plain_name
 from moefast.data.user.reports import warn_of_problems
 from moefast.data.user.split_choice import RULES, choose_split
-from moefast.data.user.splits import environments, split_records
+from moefast.data.user.splits import environments, fold_records, split_records
 
 IMBALANCE = 3  # the commonest class is at least this many times the rarest
 
@@ -78,10 +79,15 @@ def own_dataset(records: Records, config: DataConfig, earlier: EarlierRun | None
         notes.append(f"{int(blank.sum())} nodes have no label, and only pass messages")
     if targets.task == "regression":
         warn_of_qualifiers(records, rows.tolist())
-    splits, env_id, split_notes = split_records(records, rows, choice, config, bool(earlier))
+    if config.folds:
+        classes = y if targets.task == "classification" else torch.zeros(len(y))
+        splits, env_id, split_notes = fold_records(records, rows, choice, config, classes)
+    else:
+        splits, env_id, split_notes = split_records(records, rows, choice, config, bool(earlier))
     if domains:
         env_id = environments(records, domains, splits["train"])
     notes, split, features = notes + split_notes, choice.rule, []
+    split += f" (fold {config.fold} of {config.folds})" if config.folds else ""
 
     taken |= set(targets.names)
     if nodes and records.key_column:

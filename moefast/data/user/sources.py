@@ -71,7 +71,7 @@ class Reader:
             yield self._molecules(table, table.columns[str(table.key_column)])
 
     def _molecules(self, table: Table, smiles: list[str]) -> Records:
-        by_scaffold = self.config.split == "scaffold" or (
+        by_scaffold = self.config.split in ("scaffold", "random-scaffold") or (
             self.config.split is None and "split" not in table.columns
         )
         smiles = ["" if row in table.problems else text for row, text in enumerate(smiles)]

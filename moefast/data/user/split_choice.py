@@ -17,8 +17,8 @@ from moefast.data.user.splits_on_disk import split_at
 
 # The first of each is the default.
 RULES = {
-    "molecules": ("scaffold", "size", "random"),
-    "graphs": ("size", "scaffold", "random"),
+    "molecules": ("scaffold", "size", "random", "random-scaffold"),
+    "graphs": ("size", "scaffold", "random", "random-scaffold"),
     "nodes": ("random", "degree"),
 }
 
@@ -39,7 +39,9 @@ def choose_split(records: Records, config: DataConfig, taken: Collection[str]) -
     offered = [*columns, *(name for name in stored if _may_belong(name, stored[name], records))]
     offered += [name for name in masks if config.split_values]
 
-    if asked is None and offered:
+    if asked is None and config.folds:
+        asked = "scaffold" if records.molecules else "random"
+    elif asked is None and offered:
         asked = _the_one(offered, stored, rules[0])
     elif asked in masks and not config.split_values:
         asked = next(iter(masks))
