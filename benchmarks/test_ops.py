@@ -232,7 +232,7 @@ def test_whole_layer(compare, case, kernel):
     masker = EdgeMasker(EXPERTS, WIDTH).to(case.device)
     fused, separate, *leaves = {
         "gin_layer": (
-            lambda h: conv(h, plan, None, mask),
+            lambda h: conv(h, plan, (None, None), mask),
             lambda h: conv.mlp(ops.aggregate(h, plan, mask, 1 + conv.eps)),
             mask,
             *conv.parameters(),

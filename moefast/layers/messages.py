@@ -4,6 +4,7 @@ from torch import Tensor
 
 from moefast.common.operands import Activation, MessageWeights, Rows
 from moefast.layers.linear import Linear, add_bias, linear
+from moefast.layers.mlp import second_layer
 from moefast.layers.virtual_node import with_virtual_node
 from moefast.ops.activate import activate
 from moefast.ops.aggregate import pass_messages
@@ -33,12 +34,12 @@ def gather(
             return add_bias(out, layer.bias) if second is None else out
     if not first:
         out = linear(receive(with_virtual_node(x, virtual, plan), plan, messages, reduce), *layer)
-        return out if second is None else linear(Activation(out), *second)
+        return out if second is None else second_layer(out, second)
     x = x if weight is None else linear(x, weight)
     out = receive(with_virtual_node(x, virtual, plan), plan, messages, reduce)
     if second is None:
         return add_bias(out, layer.bias)
-    return linear(Activation(out, shift=layer.bias), *second)
+    return second_layer(out, second, first_bias=layer.bias)
 
 
 def projects_first(x: Rows, messages: MessageWeights, weight: Tensor, reduce: str = "sum") -> bool:

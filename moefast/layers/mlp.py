@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from moefast.common.operands import Activation, Mlp, Rows
-from moefast.layers.linear import add_bias, linear
+from moefast.layers.linear import Linear, add_bias, linear
 from moefast.layers.norm import BatchNorm, batch_norm
 from moefast.ops.tensors import on_cpu_kernels
 
@@ -26,14 +26,16 @@ def mlp(x: Rows, weights: Mlp, norm: BatchNorm | None = None) -> Tensor:
             levels = values.new_zeros(len(x), distinct).scatter_(1, rank, values)
             level = torch.empty_like(rank).scatter_(1, order, rank)
             return _piecewise_linear(x, levels, level, weights)
-    return second_layer(linear(x, weights.w1, weights.b1), weights._replace(b1=None), norm)
+    return second_layer(linear(x, weights.w1, weights.b1), Linear(weights.w2, weights.b2), norm)
 
 
-def second_layer(hidden: Tensor, weights: Mlp, norm: BatchNorm | None) -> Tensor:
-    """The rest of `mlp`, after the product with w1."""
+def second_layer(
+    hidden: Tensor, layer: Linear, norm: BatchNorm | None = None, first_bias: Tensor | None = None
+) -> Tensor:
+    """The rest of `mlp`, after its first product."""
     if norm is None:
-        return linear(Activation(hidden, shift=weights.b1), weights.w2, weights.b2)
-    return linear(batch_norm(add_bias(hidden, weights.b1), norm), weights.w2, weights.b2)
+        return linear(Activation(hidden, shift=first_bias), *layer)
+    return linear(batch_norm(add_bias(hidden, first_bias), norm), *layer)
 
 
 def _piecewise_linear(x: Tensor, levels: Tensor, level: Tensor, weights: Mlp) -> Tensor:

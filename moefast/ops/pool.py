@@ -1,5 +1,6 @@
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moefast.common.checks import check_choice, check_shape
@@ -42,6 +43,24 @@ def scatter_rows(x: Tensor, index: Tensor, groups: int, reduce: str) -> Tensor:
         rows = as_stored(x, kernels), *group_rows(index, groups)
         return cast(_pool(kernels, *rows, KERNEL_REDUCTIONS.index(reduce)), x.dtype)
     return cast(reference.pool(widen(x), index, groups, reduce), x.dtype)
+
+
+def spread(x: Tensor, plan: GraphPlan) -> Tensor:
+    """Hand each node its graph's row: [K, B, F] -> [K, N, F]."""
+    return _Spread.apply(x, plan)
+
+
+class _Spread(torch.autograd.Function):
+    """Indexing, whose own gradient would be summed by atomics on a GPU."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, plan: GraphPlan) -> Tensor:
+        ctx.plan = plan
+        return x.index_select(1, membership(plan).node_graph)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return pool(grad, ctx.plan, "sum"), None
 
 
 @Op
