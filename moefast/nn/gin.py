@@ -53,11 +53,11 @@ class GroupedGINConv(nn.Module):
         self,
         x: Rows | Lookup,  # [1 or K, N, F]
         plan: GraphPlan,
-        edge_attr: Tensor | None = None,
+        edges: tuple[Tensor | None, Tensor | None],  # from `encoded_edges`
         edge_weight: Tensor | None = None,
         node_weight: Tensor | None = None,
     ) -> Tensor:
-        edge_attr, kind = encoded_edges(self.edge_encoder, edge_attr)
+        edge_attr, kind = edges
         messages = MessageWeights(
             edge_weight, self.self_weight + self.eps, edge_attr, node_weight, kind
         )
@@ -76,6 +76,7 @@ class GroupedGIN(nn.Module):
         dropout: float,
         edge_channels: Features | None = None,
         self_weight: float = 1.0,
+        shared_edge_encoder: bool = False,
     ) -> None:
         super().__init__()
         self.dropout = dropout
@@ -83,10 +84,13 @@ class GroupedGIN(nn.Module):
         if not isinstance(in_channels, int):
             self.embedding = GroupedEmbedding(num_experts, in_channels, hidden_channels)
             in_channels = hidden_channels
-        self.convs = nn.ModuleList(
-            GroupedGINConv(num_experts, width, hidden_channels, edge_channels, self_weight)
-            for width in [in_channels] + [hidden_channels] * (num_layers - 1)
-        )
+        # A layer without an encoder of its own takes the one before. That needs equal widths.
+        widths = [in_channels] + [hidden_channels] * (num_layers - 1)
+        self.convs = nn.ModuleList()
+        for layer, width in enumerate(widths):
+            shares = shared_edge_encoder and layer > 0 and width == widths[layer - 1]
+            own = None if shares else edge_channels
+            self.convs.append(GroupedGINConv(num_experts, width, hidden_channels, own, self_weight))
         self.norms = nn.ModuleList(
             GroupedBatchNorm(num_experts, hidden_channels, dropout) for _ in range(num_layers)
         )
@@ -107,6 +111,8 @@ class GroupedGIN(nn.Module):
         seeds = self.draw_seeds(x.device) if seeds is None else seeds
         h: Any = x[None] if self.embedding is None else self.embedding.distinct(x)
         for layer, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
-            h = conv(h, plan, edge_attr, edge_weight, node_weight if layer == 0 else None)
+            if layer == 0 or conv.edge_encoder is not None:
+                edges = encoded_edges(conv.edge_encoder, edge_attr)
+            h = conv(h, plan, edges, edge_weight, node_weight if layer == 0 else None)
             h = norm(h, None if seeds is None else seeds[layer], real_nodes(plan))
         return h

@@ -55,8 +55,8 @@ class Checkpoint(NamedTuple):
         sections = (self._section(f"optimizer/{names[parameter]}/") for parameter in parameters)
         state = {index: values for index, values in enumerate(sections) if values}
         trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": state})
-        for name, value in trainer.average.aside.items() if trainer.average else ():
-            value.copy_(self.tensors[f"unaveraged/{name}"])
+        for name, value in trainer.own_tensors().items():
+            value.copy_(self.tensors[name])
         trainer.history = self.history
 
     def _section(self, prefix: str) -> dict[str, Tensor]:
@@ -111,13 +111,11 @@ class SeedFolder:
         `latest` then follows the best models, so that resuming never skips their epoch.
         """
         history = list(trainer.history)
-        optimizer: dict[str, Tensor] = {}
+        optimizer = trainer.own_tensors()
         model = {f"model/{name}": value for name, value in trainer.model.state_dict().items()}
         for name, parameter in trainer.model.named_parameters():
             state = trainer.optimizer.state.get(parameter, {})
             optimizer |= {f"optimizer/{name}/{key}": value for key, value in state.items()}
-        for name, value in trainer.average.aside.items() if trainer.average else ():
-            optimizer[f"unaveraged/{name}"] = value
         best = metrics.splits_at_their_best(history, trainer.scorer.metric)
         files = {"latest": model | optimizer} | {f"best_{split}": model for split in best}
         with ExitStack() as staged:

@@ -48,6 +48,9 @@ class TrainConfig:
     molecule_features: str = option(
         "none", "RDKit's descriptors or a fingerprint, read beside each molecule", choices=KINDS
     )
+    finish_from_best: bool = option(
+        False, "start --gate-epochs from the best model on val, and keep the last of them"
+    )
 
     def __post_init__(self) -> None:
         check_options(self)

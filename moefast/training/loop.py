@@ -46,6 +46,10 @@ class Trainer:
         self.optimizer = fused_adam(model, config.lr, config.weight_decay, model.own_rates())
         horizon = config.average_epochs
         self.average = WeightAverage(model, horizon) if horizon else None
+        has_last_stage = model.total_epochs(config.epochs) > config.epochs
+        self.best: dict[str, Tensor] = {}  # the model that the last stage starts from
+        if config.finish_from_best and has_last_stage:
+            self.best = {name: value.clone() for name, value in model.state_dict().items()}
         self.history: metrics.History = []
         self.step = partial(train_step, self.model, self.optimizer, precision=config.precision)
         use_graphs = config.cuda_graphs and team.size == 1 and model.can_replay
@@ -64,14 +68,25 @@ class Trainer:
                 if metrics.has_stalled(self.history, self.config.stop_after, metric):
                     break
                 self.history.append(self._run_epoch(epoch, progress))
+                if self.best and "val" in metrics.splits_at_their_best(self.history, metric):
+                    for name, value in self.model.state_dict().items():
+                        self.best[name].copy_(value)
                 after_epoch()
                 progress.end_epoch()
+
+    def own_tensors(self) -> dict[str, Tensor]:
+        """What resuming needs beside the model and the optimiser."""
+        aside = self.average.aside if self.average else {}
+        sections = {"unaveraged": aside, "best": self.best}
+        return {f"{part}/{name}": t for part in sections for name, t in sections[part].items()}
 
     def _run_epoch(self, epoch: int, progress: Progress) -> dict[str, Any]:
         start = time.perf_counter()
         config, model, splits = self.config, self.model, self.splits
         self._seed_generators(epoch + 1)
         main_epoch = epoch - self.lead_epochs
+        if self.best and main_epoch == config.epochs:
+            model.load_state_dict(self.best)
         stage = model.start_epoch(main_epoch, config.epochs)
         set_learning_rate(self.optimizer, rate := self._rate(main_epoch))
         if self.average:
@@ -101,6 +116,9 @@ class Trainer:
             "lr": rate,
             "loss": loss,
         }
+        if self.best and main_epoch >= config.epochs:
+            is_last = main_epoch + 1 == model.total_epochs(config.epochs)
+            record |= {"eligible": is_last, "supersedes": is_last}
         with products_in(config.precision, self.device):
             results = self._evaluate(record) if main_epoch >= 0 else {}
         return record | _tabled(results) | {"seconds": time.perf_counter() - start}

@@ -69,8 +69,9 @@ def _scored(whole: dict[str, Tensor], scorer: Scorer) -> Evaluation:
 
 
 def eligible(history: History) -> History:
-    """The epochs that may be the best."""
-    return [record for record in history if record.get("eligible", True)]
+    """The epochs that may be the best. One that `supersedes` rules out those before it."""
+    first = max((i for i, record in enumerate(history) if record.get("supersedes")), default=0)
+    return [record for record in history[first:] if record.get("eligible", True)]
 
 
 def best_epoch(history: History, split: str, metric: str = "accuracy") -> dict[str, Any]:

@@ -4,7 +4,7 @@ from torch import nn
 from torch_geometric.nn import GINEConv
 
 from moefast import GraphPlan
-from moefast.nn.gin import GroupedGINConv
+from moefast.nn.gin import GroupedGINConv, encoded_edges
 from moefast.nn.linear import GroupedEmbedding
 from tests.helpers import random_batch
 
@@ -16,7 +16,8 @@ def test_with_edge_features_each_expert_is_pygs_gine(expert):
     pairs = (ours.mlp.first, theirs.nn[0]), (ours.mlp.second, theirs.nn[2])
     for grouped, plain in (*pairs, (ours.edge_encoder, theirs.lin)):
         plain.load_state_dict({name: x[expert] for name, x in grouped.state_dict().items()})
-    got = ours(batch.x[None], GraphPlan(batch.edge_index, batch.num_nodes), batch.edge_attr)
+    plan = GraphPlan(batch.edge_index, batch.num_nodes)
+    got = ours(batch.x[None], plan, encoded_edges(ours.edge_encoder, batch.edge_attr))
     torch.testing.assert_close(got[expert], theirs(batch.x, batch.edge_index, batch.edge_attr))
 
 

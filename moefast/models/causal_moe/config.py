@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from moefast.common.options import check_options, option
-from moefast.models.inputs import POOLINGS
+from moefast.models.inputs import ABOUT_DEGREE_CAP, POOLINGS
 from moefast.nn.edge_masker import EVAL_MASKS, NOISES
 from moefast.ops.edge_mask import SMALLEST_TAU
 
@@ -96,6 +96,16 @@ class CausalMoEConfig:
     spread_weight: float = option(None, "in the gate's loss, weight of uneven top picks", minimum=0)
 
     logit_adjustment: bool = option(False, "in the loss, add the log class shares to the logits")
+
+    degree_cap: int = option(None, ABOUT_DEGREE_CAP, minimum=1)
+    gate_lr: float = option(None, "learning rate of the gate, if it is not --lr", minimum=0)
+    shared_edge_encoder: bool = option(False, "one embedding of the bonds for an encoder's layers")
+    mask_messages: bool = option(True, "apply the edge mask to messages, and not only to nodes")
+    gate_statistics: str = option(
+        "running",
+        "what standardises the gate's inputs in evaluation; with batch, an answer depends on it",
+        choices=("running", "batch"),
+    )
 
     def __post_init__(self) -> None:
         check_options(self)

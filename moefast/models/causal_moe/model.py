@@ -1,4 +1,5 @@
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import Any
 
@@ -93,7 +94,7 @@ class CausalMoE(Method):
 
         experts, width = num_experts, hidden_channels
         gin = self.in_channels, width, num_layers, dropout, self.edge_channels, config.self_weight
-        self.encoder = GroupedGIN(1, *gin)
+        self.encoder = GroupedGIN(1, *gin, config.shared_edge_encoder)
         self.masker = EdgeMasker(
             experts,
             width,
@@ -102,7 +103,7 @@ class CausalMoE(Method):
             symmetric=config.symmetric,
             eval_mask=config.eval_mask,
         )
-        self.experts = GroupedGIN(experts, *gin)
+        self.experts = GroupedGIN(experts, *gin, config.shared_edge_encoder)
         self.heads = GroupedMLP(experts, width, width, num_classes)
         self.gate = EntmaxGate(gate_features.NUM_FEATURES[config.gate_features], alpha=config.alpha)
         full = config.gate_features == "full"
@@ -167,10 +168,11 @@ class CausalMoE(Method):
         return self
 
     def forward(self, batch: Any) -> CausalMoEOutput:
-        inputs = read_batch(batch, self.in_channels, self.edge_channels, self.masker.b2)
+        channels = self.in_channels, self.edge_channels
+        inputs = read_batch(batch, *channels, self.masker.b2, self.config.degree_cap)
         if self.graph_channels:
             inputs = replace(inputs, graph_term=self.graph_term(batch))
-        z = self.encoder(inputs.x, inputs.plan, inputs.edge_attr)
+        z = self.encoder(inputs.x, inputs.plan, inputs.edge_attr, inputs.capped())
         samples = draw_subgraphs(self.masker, z, inputs.plan, self.config.eval_samples)
         draws = [self._predict(inputs, z, subgraphs) for subgraphs in samples]
         if len(draws) == 1:
@@ -184,6 +186,9 @@ class CausalMoE(Method):
 
     def loss(self, out: CausalMoEOutput, y: Tensor) -> CausalMoELoss:
         return causal_moe_loss(out, y, self.config, self.task)
+
+    def own_rates(self) -> dict[str, float]:
+        return {} if self.config.gate_lr is None else {"gate": self.config.gate_lr}
 
     def total_epochs(self, epochs: int) -> int:
         return epochs + self.config.gate_epochs
@@ -232,7 +237,8 @@ class CausalMoE(Method):
             ]
             features = torch.cat([features, gate_features.stack(more)], dim=2)
 
-        probs = self.gate(features)
+        with self._gate_statistics():
+            probs = self.gate(features)
         routing = probs.masked_fill(self.uniform_routing, 1 / self.config.num_experts)
         return CausalMoEOutput(
             logits=(routing.T[..., None] * logits).sum(0),
@@ -247,6 +253,18 @@ class CausalMoE(Method):
             inputs=inputs,
         )
 
+    @contextmanager
+    def _gate_statistics(self) -> Iterator[None]:
+        moments = self.gate.moments
+        if moments.training or self.config.gate_statistics == "running":
+            yield
+            return
+        try:
+            with statistics_momentum(moments.train(), 0):
+                yield
+        finally:
+            moments.eval()
+
     def _run_experts(
         self,
         inputs: Inputs,
@@ -256,7 +274,8 @@ class CausalMoE(Method):
     ) -> tuple[Tensor, Tensor]:
         """Each expert's graph vectors [K, B, H] and logits [K, B, C]."""
         graph = inputs.x, inputs.plan, inputs.edge_attr
-        h = self.experts(*graph, edge_mask, node_mask, seeds)
+        edge_weight = inputs.capped(edge_mask if self.config.mask_messages else None)
+        h = self.experts(*graph, edge_weight, node_mask, seeds)
         if self.config.pool_nodes == "all":
             vectors = inputs.readout(h, self.config.pooling)
         else:

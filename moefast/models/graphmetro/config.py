@@ -41,6 +41,9 @@ class GraphMETROConfig(ShiftConfig):
     draws: int = option(3, "transformed copies of the batch in each step", minimum=1)
     classifier_lr: float = option(1e-4, "learning rate of the classifier", minimum=0)
     gate_warm_up: int = option(0, "extra first epochs that train only the gate", minimum=0)
+    clean_statistics: bool = option(
+        False, "take half of every expert's BatchNorm updates from the unchanged graphs"
+    )
 
     def __post_init__(self) -> None:
         for name, value in RECIPES.get(self.recipe, {}).items():

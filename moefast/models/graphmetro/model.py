@@ -189,6 +189,9 @@ class GraphMETRO(BackboneMethod):
         batch = replace(batch, y=y, per_node=self.level == "node")
         terms = next(self.parameters()).new_zeros(3)
         for present, shifted in self._draws(batch):
+            if self.config.clean_statistics and self.training and not self._gate_only:
+                with torch.no_grad():
+                    self.gate_logits(inputs), self._embeddings(inputs)
             if len(shifted.x) > 1:  # one row has no statistics
                 terms = terms + self._terms(present, shifted, target)
         task, gate, alignment = terms / self.config.draws
