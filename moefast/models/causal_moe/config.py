@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from moefast.common.options import check_options, option
-from moefast.models.inputs import ABOUT_DEGREE_CAP, POOLINGS
+from moefast.models.inputs import POOLINGS
 from moefast.nn.edge_masker import EVAL_MASKS, NOISES
 from moefast.ops.edge_mask import SMALLEST_TAU
 
@@ -97,7 +97,6 @@ class CausalMoEConfig:
 
     logit_adjustment: bool = option(False, "in the loss, add the log class shares to the logits")
 
-    degree_cap: int = option(None, ABOUT_DEGREE_CAP, minimum=1)
     gate_lr: float = option(None, "learning rate of the gate, if it is not --lr", minimum=0)
     shared_edge_encoder: bool = option(False, "one embedding of the bonds for an encoder's layers")
     mask_messages: bool = option(True, "apply the edge mask to messages, and not only to nodes")

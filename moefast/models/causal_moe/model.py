@@ -168,11 +168,10 @@ class CausalMoE(Method):
         return self
 
     def forward(self, batch: Any) -> CausalMoEOutput:
-        channels = self.in_channels, self.edge_channels
-        inputs = read_batch(batch, *channels, self.masker.b2, self.config.degree_cap)
+        inputs = read_batch(batch, self.in_channels, self.edge_channels, self.masker.b2)
         if self.graph_channels:
             inputs = replace(inputs, graph_term=self.graph_term(batch))
-        z = self.encoder(inputs.x, inputs.plan, inputs.edge_attr, inputs.capped())
+        z = self.encoder(inputs.x, inputs.plan, inputs.edge_attr)
         samples = draw_subgraphs(self.masker, z, inputs.plan, self.config.eval_samples)
         draws = [self._predict(inputs, z, subgraphs) for subgraphs in samples]
         if len(draws) == 1:
@@ -274,7 +273,7 @@ class CausalMoE(Method):
     ) -> tuple[Tensor, Tensor]:
         """Each expert's graph vectors [K, B, H] and logits [K, B, C]."""
         graph = inputs.x, inputs.plan, inputs.edge_attr
-        edge_weight = inputs.capped(edge_mask if self.config.mask_messages else None)
+        edge_weight = edge_mask if self.config.mask_messages else None
         h = self.experts(*graph, edge_weight, node_mask, seeds)
         if self.config.pool_nodes == "all":
             vectors = inputs.readout(h, self.config.pooling)
