@@ -10,13 +10,17 @@ from moefast.ops.plan import GraphPlan
 
 if TYPE_CHECKING:
     from moefast import nn, transforms
+    from moefast.data.registered import register_dataset
     from moefast.models import ERM, CausalMoE, GraphMETRO, register_method
+    from moefast.models.own_backbone import register_backbone
     from moefast.runs.fitting import cross_validate, fit
     from moefast.runs.inference import load_run
     from moefast.swap import accelerate, acceleration_report
 else:
     _HOMES = {
         "models": "ERM CausalMoE GraphMETRO register_method",
+        "models.own_backbone": "register_backbone",
+        "data.registered": "register_dataset",
         "training": "fit load_run",
         "runs.fitting": "cross_validate",
         "swap": "accelerate acceleration_report",
@@ -38,6 +42,8 @@ __all__ = [
     "load_run",
     "nn",
     "ops",
+    "register_backbone",
+    "register_dataset",
     "register_method",
     "transforms",
     "use_backend",

@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
@@ -13,14 +14,13 @@ os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic algorithms
 
 from moefast import use_backend
+from moefast.common.registry import REGISTRIES
 from moefast.deferred import messages, operands
 from moefast.layers import linear
-from moefast.models import METHODS
 from moefast.nn import functional
 from moefast.nn.pyg import layers, stock
 from moefast.ops.backend import instruction_sets
 from moefast.swap import sizes
-from moefast.transforms import TRANSFORMS
 
 settings.register_profile(
     "quick",
@@ -56,7 +56,10 @@ def fuse_everything(monkeypatch):
 @pytest.fixture
 def registries():
     """What a test registers ends with it."""
-    with patch.dict(METHODS), patch.dict(TRANSFORMS):
+    import_module("moefast.runs.config")  # which makes every registry
+    with ExitStack() as stack:
+        for registry in REGISTRIES.values():
+            stack.enter_context(patch.dict(registry))
         yield
 
 

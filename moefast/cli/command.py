@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from moefast.cli.imports import ImportAction
 from moefast.common.options import LIMITS
 from moefast.ops.backend import BACKENDS, use_backend
 
@@ -45,7 +46,13 @@ class Parser(argparse.ArgumentParser):
     def add_number(self, name: str, help: str, **settings: Any) -> None:
         self.add_argument(name, type=int, metavar="N", help=help, **settings)
 
+    def add_import_option(self) -> None:
+        about = "a module or .py file that registers your own method, backbone or dataset"
+        self.add_argument("--import", action=ImportAction, metavar="MODULE", help=about)
+
     def add_device_options(self) -> None:
+        """With --import, since whatever runs a model may need users' code for it."""
+        self.add_import_option()
         kernels = "the kernels to run (default: the fastest for the device)"
         self.add_argument("--backend", metavar="|".join(BACKENDS), help=kernels)
         self.add_argument("--device", help="a PyTorch device, such as cuda:0 (default: cpu)")

@@ -12,7 +12,7 @@ from moefast.analysis.figures import require_matplotlib
 from moefast.analysis.markup import TEXT
 from moefast.cli.command import chosen_device, command
 from moefast.cli.config_file import read_config_file
-from moefast.cli.flags import training_parser
+from moefast.cli.flags import import_extensions, training_parser
 from moefast.common.checks import check_at_least
 from moefast.runs.cells import planned_cells
 from moefast.runs.grid import train_grid
@@ -22,6 +22,7 @@ OF_THE_COMMAND = {"out", "trials", "resume", "device", "backend"}  # and not of 
 
 @command(on_interrupt="run the same command to go on")
 def main(arguments: Sequence[str] | None) -> None:
+    import_extensions(arguments)
     about_out = "the folder for the runs and the tables (default: runs/comparison)"
     parser = training_parser("compare", __doc__, about_out, own_flag="data")
     parser.usage = (

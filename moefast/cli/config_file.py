@@ -12,6 +12,7 @@ from moefast.cli.command import Parser
 from moefast.data.config import IN_MEMORY, DataConfig
 from moefast.models import METHODS
 from moefast.runs.config import LOCATIONS, RunConfig, normalised, option_names
+from moefast.runs.extensions import require_registered
 from moefast.runs.folder import CONFIG
 
 if sys.version_info >= (3, 11):
@@ -36,13 +37,11 @@ def read_config_file(parser: Parser, flags: dict[str, Any]) -> dict[str, Any]:
     """Take --config out of `flags`, and return what its file holds."""
     if (path := flags.pop("config", None)) is None:
         return {}
-    if path.is_dir() or path.suffix.lower() == ".json":
+    if _is_of_run(path):
         is_repeat = parser.prog.endswith("train") and not flags.keys() & _deciding_names()
         return _options_of_run(path / "config.json" if path.is_dir() else path, flags, is_repeat)
-    try:
-        stored = tomllib.loads(path.read_text("utf-8-sig"))
-    except ValueError as error:
-        raise ValueError(f"{path} is not TOML in UTF-8, as in `lr = 0.01`: {error}") from error
+    stored = _read_toml(path)
+    stored.pop("import", None)  # done before the flags were declared
     actions = {name: action for name, action in parser.actions.items() if name not in _ONLY_FLAGS}
     of_runs = {name: actions[name] for name in _deciding_names() | {"seeds"} if name in actions}
     tables = {
@@ -51,6 +50,26 @@ def read_config_file(parser: Parser, flags: dict[str, Any]) -> dict[str, Any]:
         if name in stored
     }
     return _checked(stored, actions, f"{path}: ") | tables
+
+
+def imports_of(path: Path) -> list[str]:
+    """The modules under the key `import`. Those that a run's config names are never imported."""
+    names = [] if _is_of_run(path) else _read_toml(path).get("import", [])
+    names = names if isinstance(names, list) else [names]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{path}: import must be {_KINDS[str]}, got {names!r}")
+    return names
+
+
+def _is_of_run(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() == ".json"
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise ValueError(f"{path} is not TOML in UTF-8, as in `lr = 0.01`: {error}") from error
 
 
 def _deciding_names() -> set[str]:
@@ -64,6 +83,7 @@ def _options_of_run(path: Path, flags: dict[str, Any], is_repeat: bool) -> dict[
         stored = CONFIG.read(path)
     except ValueError as error:
         raise ValueError(f"{error}; a config of your own is a .toml file") from error
+    require_registered(stored, path, data_too=not flags.keys() & {"data", "dataset", "datasets"})
     options = RunConfig.from_options(stored["options"]).options()
     if not is_repeat:
         options = stored.get("given", options) | {"seeds": options["seeds"]}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from moefast.cli.command import chosen_device, command
 from moefast.cli.config_file import with_config
-from moefast.cli.flags import training_parser
+from moefast.cli.flags import import_extensions, training_parser
 from moefast.runs.folds import asks_for_folds, train_folds
 from moefast.runs.run import start_run
 from moefast.training.team import launched_team
@@ -12,6 +12,7 @@ from moefast.training.team import launched_team
 
 @command(on_interrupt="pass --resume to go on from the last epoch")
 def main(arguments: Sequence[str] | None) -> None:
+    import_extensions(arguments)
     parser = training_parser("train", __doc__, out="the run folder (default: runs/NAME-N)")
     given = with_config(parser, vars(parser.parse_args(arguments)))
     resume, out = given.pop("resume", False), given.pop("out", None)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from moefast.cli.command import chosen_device, command
 from moefast.cli.config_file import with_config
-from moefast.cli.flags import training_parser
+from moefast.cli.flags import import_extensions, training_parser
 from moefast.common.checks import check_at_least
 from moefast.runs.names import last_folder
 from moefast.runs.search import Search
@@ -15,6 +15,7 @@ from moefast.runs.search import Search
 
 @command(on_interrupt="run the same command to go on")
 def main(arguments: Sequence[str] | None) -> None:
+    import_extensions(arguments)
     parser = training_parser("tune", __doc__, out="the study's folder (default: runs/NAME-study-1)")
     parser.add_number("--trials", "trials of the study, over all its processes (default: 10)")
     given = with_config(parser, vars(parser.parse_args(arguments)))

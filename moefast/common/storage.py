@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -114,6 +115,10 @@ def staged_tensors(
     about = {"format": kind, "version": version}
     text = json.dumps(about | header)
     on_host = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
+    storages = Counter(value.untyped_storage().data_ptr() for value in on_host.values())
+    for name, value in on_host.items():
+        if storages[value.untyped_storage().data_ptr()] > 1:  # safetensors refuses tied weights
+            on_host[name] = value.clone()
     if len(text) > LONGEST_HEADER:
         on_host[_HEADER_TENSOR] = torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
         text = json.dumps(about)

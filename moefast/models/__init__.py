@@ -1,6 +1,9 @@
 """The methods, by the name that `--method` takes."""
 
+from inspect import get_annotations
+
 from moefast.common.checks import check_choice
+from moefast.common.registry import Registry
 from moefast.models.baselines import (
     aia,
     ciga,
@@ -27,7 +30,7 @@ from moefast.models.causal_moe.model import CausalMoE
 from moefast.models.graphmetro.model import GraphMETRO
 from moefast.models.method import Method
 
-METHODS: dict[str, type[Method]] = {
+_BUILT_IN: dict[str, type[Method]] = {
     "causal-moe": CausalMoE,
     "graphmetro": GraphMETRO,
     "erm": ERM,
@@ -51,6 +54,7 @@ METHODS: dict[str, type[Method]] = {
     "eerm": eerm.EERM,
     "forest": forest.Forest,
 }
+METHODS = Registry("method", _BUILT_IN)
 DEFAULT_METHODS = {"graph": "causal-moe", "node": "graphmetro"}
 GRAPH_INPUT_METHODS = ("causal-moe", "erm", "ensemble", "forest")  # those that read `graph_attr`
 
@@ -64,6 +68,8 @@ class UnfitMethod(ValueError):
 def register_method(name: str, method: type[Method]) -> None:
     """Make a subclass of `ERM` known to `fit`, `load_run` and the commands of this process.
 
+    Registering a name again replaces it.
+
     Example:
         >>> class SmallLogits(moefast.ERM):
         ...     def penalty(self, seen):
@@ -72,9 +78,9 @@ def register_method(name: str, method: type[Method]) -> None:
     """
     if not (isinstance(method, type) and issubclass(method, Method)):
         raise TypeError(f"method must be a subclass of moefast.ERM, got {method!r}")
-    if not name.replace("-", "_").isidentifier() or name in METHODS:
-        raise ValueError(f"a method's name must be a new word, got {name!r}")
-    METHODS[name] = method
+    if get_annotations(method.Config) and "__dataclass_fields__" not in vars(method.Config):
+        raise TypeError(f"the Config of {name} needs the decorator @dataclass(frozen=True)")
+    METHODS.add(name, method)
 
 
 def check_graph_inputs(name: str, channels: int) -> None:

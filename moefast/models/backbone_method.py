@@ -11,6 +11,7 @@ from moefast.common.options import check_options, option
 from moefast.models import tasks
 from moefast.models.inputs import POOLINGS, Inputs, feature_sizes, read_batch
 from moefast.models.method import Method
+from moefast.models.own_backbone import is_own, reads_edge_features
 from moefast.nn.backbones import BACKBONES, Backbone, Shape
 
 # BatchNorm does not tame the padding, whose pooled sum grows in each layer and must not overflow.
@@ -28,9 +29,7 @@ _STUDY = {  # the settings of GraphMETRO's study of synthetic shifts
 
 @dataclass(frozen=True)
 class BackboneConfig:
-    backbone: str = option(
-        "gin-virtual", "the graph encoder; gcn in node tasks", choices=tuple(BACKBONES)
-    )
+    backbone: str = option("gin-virtual", "the graph encoder; gcn in node tasks", choices=BACKBONES)
     hidden_channels: int = option(300, "width of every encoder", minimum=1)
     num_layers: int = option(3, "layers in every encoder", minimum=1)
     dropout: float = option(0.5, "dropout after every layer", minimum=0)
@@ -84,7 +83,7 @@ class BackboneMethod(Method):
         self.num_classes, self.num_environments = num_classes, num_environments
         self.in_channels = feature_sizes("in_channels", in_channels)
         self.edge_channels = None
-        if edge_channels is not None and self.config.backbone.startswith("gin"):
+        if edge_channels is not None and reads_edge_features(self.config.backbone):
             self.edge_channels = feature_sizes("edge_channels", edge_channels)
         self.build()
 
@@ -95,7 +94,8 @@ class BackboneMethod(Method):
     @property
     def can_replay(self) -> bool:
         shallow = self.config.num_layers <= MOST_PADDED_LAYERS
-        return super().can_replay and self.level == "graph" and shallow
+        takes_padding = shallow and not is_own(self.config.backbone)
+        return super().can_replay and self.level == "graph" and takes_padding
 
     def build(self) -> None:
         raise NotImplementedError

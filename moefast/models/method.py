@@ -12,10 +12,10 @@ from moefast.data.loader import Loader
 from moefast.data.schema import TASKS
 from moefast.models.graph_encoder import GraphEncoder
 from moefast.models.inputs import read_graph_attr
-from moefast.nn.norm import RunningMoments, statistics_momentum
+from moefast.nn.norm import RunningMoments, plain_batch_norms_averaging, statistics_momentum
 
 Presets = dict[str, dict[str, Any]]
-SearchSpace = dict[str, tuple[float, float] | list[Any]]  # a uniform range, or a choice
+SearchSpace = dict[str, tuple[float, float] | list[Any]]  # a range, or a choice
 
 
 def merged(*tables: Presets) -> Presets:
@@ -162,6 +162,7 @@ class Method(nn.Module):
             with torch.no_grad(), statistics_momentum(self, None) as trackers:
                 for tracker in trackers:
                     tracker.train()
-                yield trackers
+                with plain_batch_norms_averaging(self):
+                    yield trackers
         finally:
             self.train(was_training)

@@ -4,6 +4,7 @@ Each is called as `(x [N, F], plan, edge_attr, edge_weight [K, E])`, and returns
 layers ahead of a BatchNorm have no bias, since it would cancel. All stored state is [K, ...].
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from moefast.common.operands import Activation, MessageWeights, Mlp, Rows
+from moefast.common.registry import Registry
 from moefast.layers import virtual_node
 from moefast.layers.gat import Gat, by_head, gat
 from moefast.layers.gcn import gcn
@@ -198,12 +200,9 @@ class GAT(Backbone):
         return h
 
 
-BACKBONES: dict[str, type[Backbone]] = {
-    "gin": GIN,
-    "gin-virtual": VirtualGIN,
-    "gcn": GCN,
-    "gat": GAT,
-}
+BACKBONES = Registry[Callable[[Shape], Backbone]](
+    "backbone", {"gin": GIN, "gin-virtual": VirtualGIN, "gcn": GCN, "gat": GAT}
+)
 
 
 def _glorot(*shape: int, fans: int | None = None) -> nn.Parameter:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from moefast.common.operands import Activation
 from moefast.layers.norm import BatchNorm, batch_norm, with_dropout
@@ -79,3 +80,17 @@ def statistics_momentum(
     finally:
         for tracker, state in zip(trackers, previous, strict=True):
             tracker.momentum, tracker.averaged = state
+
+
+@contextmanager
+def plain_batch_norms_averaging(module: nn.Module) -> Iterator[None]:
+    """Restart the running statistics of PyTorch's own BatchNorms, as in users' backbones."""
+    norms = {m: m.momentum for m in module.modules() if isinstance(m, _BatchNorm)}
+    for norm in norms:
+        norm.train().reset_running_stats()
+        norm.momentum = None
+    try:
+        yield
+    finally:
+        for norm, momentum in norms.items():
+            norm.momentum = momentum

@@ -12,6 +12,7 @@ from moefast.common.checks import check_choice
 from moefast.common.storage import JsonFormat
 from moefast.data.benchmarks.datasets import DATASETS, SHIFTS
 from moefast.data.config import DataConfig, fits_source
+from moefast.data.registered import OWN_DATASETS
 from moefast.models import METHODS, UnfitMethod
 from moefast.runs.config import RunConfig, normalised, option_names
 from moefast.runs.names import data_name, is_run_of
@@ -103,7 +104,8 @@ def _taken(
         if name == "num_graphs" and data.get("dataset") in DATASETS:
             return DATASETS[data["dataset"]].generated
         is_of_data = name in {field.name for field in fields(DataConfig)}
-        return not is_of_data or fits_source(name, own="data" in data)
+        own = "data" in data or data.get("dataset") in OWN_DATASETS
+        return not is_of_data or fits_source(name, own)
 
     return {
         name: value
@@ -133,7 +135,7 @@ def _columns(config: Options, flags: Options) -> list[Heading]:
     """--datasets chooses among the config's columns, and may add benchmarks."""
     named = config.get("columns", {})
     source = flags if flags.keys() & {"dataset", "datasets", "data"} else config
-    columns = []
+    columns, known = [], [*DATASETS, *OWN_DATASETS]
     for name in dict.fromkeys([*_listed(source, "dataset"), *(named if source is config else ())]):
         options = dict(named.get(name, {}))
         if "data" in options:
@@ -141,9 +143,9 @@ def _columns(config: Options, flags: Options) -> list[Heading]:
             if others:
                 raise ValueError(f"the column {name} has several files, and takes one")
         elif "dataset" not in options:
-            if name in named and name.partition(":")[0] not in DATASETS:
+            if name in named and name.partition(":")[0] not in known:
                 raise ValueError(f'the column {name} needs dataset = "NAME", or data = "PATH"')
-            check_choice("dataset", name.partition(":")[0], [*DATASETS, *named])
+            check_choice("dataset", name.partition(":")[0], [*known, *named])
             options = _data_options(name) | options
         columns.append(Heading(name if name in named else None, options))
     files = source.get("data", [])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from moefast.common.checks import check_choice
+from moefast.common.registry import load_installed
 from moefast.common.storage import JsonFormat, read_tensors, staged_tensors
 from moefast.models import METHODS, Method
 from moefast.training import metrics
@@ -26,6 +27,7 @@ class Blueprint(NamedTuple):
     arguments: dict[str, Any]
 
     def build(self) -> Method:
+        load_installed()
         check_choice("method", self.method, METHODS)
         arguments = dict(self.arguments)
         graph_channels = arguments.pop("graph_channels", 0)

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from moefast.common.checks import check_at_least, check_choice
+from moefast.common.registry import load_installed
 from moefast.data.benchmarks.datasets import DATASETS, SHIFTS
 from moefast.data.config import IN_MEMORY, DataConfig, share_numbers
 from moefast.data.graphs import Dataset
+from moefast.data.registered import OWN_DATASETS, as_data, dataset_name
 from moefast.data.schema import level_of
 from moefast.models import DEFAULT_METHODS, METHODS, check_fit
 from moefast.runs.molecular import molecular_defaults
@@ -48,6 +50,7 @@ class RunConfig:
         4. the method's recipe, with which its Config fills the fields that are still None
         5. the default of the field
         """
+        load_installed()
         given = normalised(given)
         level = dataset.schema.level if dataset else level or _level(given)
         method = given.setdefault("method", DEFAULT_METHODS[level or "graph"])
@@ -69,6 +72,8 @@ class RunConfig:
             values |= molecular_defaults(given, dataset)
         if given.get("average_epochs") and values.get("refresh_batches") == 0:
             del values["refresh_batches"]  # averaged weights need statistics of their own
+        if (own := dataset_name(given.get("data"))) in OWN_DATASETS:
+            values |= normalised(OWN_DATASETS[own].options)
         values |= given
         if dataset is not None:
             values = _label_defaults(values, dataset) | values
@@ -95,8 +100,10 @@ class RunConfig:
 def normalised(given: dict[str, Any]) -> dict[str, Any]:
     """Options in the one spelling that a run stores, without those that are None."""
     given = {name: value for name, value in given.items() if value is not None}
+    if given.get("dataset") in OWN_DATASETS and "data" not in given:
+        given["data"] = as_data(given.pop("dataset"))
     for name in LOCATIONS:
-        if given.get(name, IN_MEMORY) != IN_MEMORY:
+        if given.get(name, IN_MEMORY) != IN_MEMORY and not dataset_name(given[name]):
             given[name] = str(Path(given[name]).expanduser().resolve())
     if str(given.get("shift")).upper() in SHIFTS:
         given["shift"] = given["shift"].upper()

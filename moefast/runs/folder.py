@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from moefast.common import VERSION
+from moefast.common.checks import check_choice
 from moefast.common.log import logger
 from moefast.common.storage import JsonFormat, checksum
 from moefast.data import load_dataset
@@ -16,11 +17,13 @@ from moefast.data.cache import read_built, write_built
 from moefast.data.config import IN_MEMORY, DataConfig
 from moefast.data.formats.split_files import ROWS
 from moefast.data.graphs import Dataset
+from moefast.data.registered import OWN_DATASETS, dataset_name
 from moefast.data.schema import REVISION, Schema
 from moefast.data.splits import SPLITS
 from moefast.data.user.dataset import EarlierRun, own_dataset
 from moefast.data.user.sources import read_records
 from moefast.runs.config import LOCATIONS, RunConfig
+from moefast.runs.extensions import modules_of, require_registered
 
 CONFIG, METRICS = JsonFormat("run config", 1), JsonFormat("run metrics", 1)
 FOLDS = JsonFormat("folds", 1)
@@ -62,10 +65,12 @@ def write_config(folder: Path, config: RunConfig, dataset: Dataset, copy_data: b
     if copy_data and config.data.data and (is_new or not copy.exists()):
         write_built(copy, dataset.graphs, dataset.splits)
     ROWS.write(folder / "rows.json", splits=_listed_rows(dataset))
+    modules = modules_of(config.options())
     CONFIG.write(
         folder / "config.json",
         options=config.options(),
         given=config.given if is_new else (stored or {}).get("given", config.given),
+        modules=({} if is_new else (stored or {}).get("modules", {})) | modules,
         data=description(dataset),
         outline=_outline(dataset),
         schema=dataset.schema.to_json(),
@@ -141,19 +146,23 @@ def dataset_of_run(data: DataConfig, folder: Path | None, graphs: Any = None) ->
     if folder is None or (stored := read_config(folder)) is None:
         return open_dataset(data, folder, graphs)
     paths = {name: getattr(data, name) for name in LOCATIONS}
-    gone = [
-        name for name, p in paths.items() if p not in (None, IN_MEMORY) and not Path(p).exists()
-    ]
+    gone = [name for name, p in paths.items() if p not in (None, IN_MEMORY) and _is_gone(p)]
     if not gone or any(path != stored["options"].get(name) for name, path in paths.items()):
         dataset = open_dataset(data, folder, graphs)
     elif (folder / GRAPHS_FILE).exists():
-        logger.info(f"{paths[gone[0]]} is gone, so the copy in {folder} is used")
+        state = "not registered" if dataset_name(paths[gone[0]]) else "gone"
+        logger.info(f"{paths[gone[0]]} is {state}, so the copy in {folder} is used")
         dataset = _kept_dataset(folder)
     else:
+        require_registered(stored, folder, data_too=True)
         flag = "--" + gone[0].replace("_", "-")
         raise FileNotFoundError(f"{paths[gone[0]]} is gone: name its new place with {flag}")
     require_same_data(folder, dataset)
     return dataset
+
+
+def _is_gone(path: str) -> bool:
+    return name not in OWN_DATASETS if (name := dataset_name(path)) else not Path(path).exists()
 
 
 def open_dataset(data: DataConfig, folder: Path | None, graphs: Any = None) -> Dataset:
@@ -171,8 +180,17 @@ def open_dataset(data: DataConfig, folder: Path | None, graphs: Any = None) -> D
         return _kept_dataset(folder or Path())
     if isinstance(graphs, Dataset):
         return graphs
-    records = read_records(Path(data.data), data, edges=data.edges) if graphs is None else graphs
+    records = read_records(_source(data.data), data, edges=data.edges) if graphs is None else graphs
     return own_dataset(records, data, _earlier_run(folder))
+
+
+def _source(data: str) -> Any:
+    if (name := dataset_name(data)) is None:
+        return Path(data)
+    check_choice("dataset", name, OWN_DATASETS)
+    if (graphs := OWN_DATASETS[name].load()) is None:
+        raise TypeError(f"the function of the dataset {name} returned None, and no graphs")
+    return graphs
 
 
 def _earlier_run(folder: Path | None) -> EarlierRun | None:

@@ -14,7 +14,8 @@ from moefast.runs.config import NEUTRAL, RunConfig
 from moefast.runs.folder import dataset_of_run, has_trained, require_config, require_same_data
 from moefast.runs.resuming import resumed_options
 from moefast.runs.run import FolderInUse, Job, start_run
-from moefast.runs.search import SPACES, Search
+from moefast.runs.search import Search
+from moefast.runs.search_space import SPACES
 
 
 def train_grid(cells: dict[Path, Cell], trials: int, device: torch.device) -> list[Path]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from moefast.common.checks import check_choice
 from moefast.data.benchmarks.datasets import DATASETS
+from moefast.data.registered import OWN_DATASETS
 from moefast.models import METHODS
 from moefast.models.method import Presets
 
@@ -20,7 +21,7 @@ def preset_of(given: dict[str, Any], level: str | None) -> dict[str, Any]:
     if "data" in given:
         words.add("own")
     elif "dataset" in given:
-        check_choice("dataset", dataset := given["dataset"], DATASETS)
+        check_choice("dataset", dataset := given["dataset"], [*DATASETS, *OWN_DATASETS])
         domains = DATASETS[dataset].domains
         preset["domain"] = given.get("domain", domains[0])
         check_choice(f"{dataset} domain", preset["domain"], domains)

@@ -9,6 +9,7 @@ from moefast.data.config import IN_MEMORY, DataConfig
 from moefast.data.schema import Schema
 from moefast.models import METHODS
 from moefast.runs.config import LOCATIONS, NEUTRAL, RunConfig, normalised, option_names
+from moefast.runs.extensions import require_registered
 from moefast.runs.folder import has_trained, read_config, read_folds
 from moefast.runs.presets import preset_of
 
@@ -21,6 +22,7 @@ def resumed_options(folder: Path, given: dict[str, Any]) -> dict[str, Any]:
                 f"{folder} holds a run for each fold: pass another --out, or one of them"
             )
         return given
+    require_registered(stored, folder)
     before = normalised(RunConfig.from_options(stored["options"]).options())
     asked = normalised(given)
     seeds = [*before["seeds"], *asked.pop("seeds", [])]

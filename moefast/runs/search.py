@@ -14,20 +14,17 @@ from moefast.common.log import logger
 from moefast.common.optional import optional_import
 from moefast.common.storage import JsonFormat
 from moefast.models import METHODS
-from moefast.models.method import SearchSpace
 from moefast.runs.config import RunConfig, normalised
+from moefast.runs.extensions import modules_of, require_registered
 from moefast.runs.folder import description, open_dataset
 from moefast.runs.report import text_table
 from moefast.runs.resuming import require_agreement
 from moefast.runs.run import Job
+from moefast.runs.search_space import distributions, open_space, untried_settings
 from moefast.training.measures import METRICS
 from moefast.training.scoring import TITLES, format_scores
 
 STUDY = JsonFormat("study", 1)
-SPACES: dict[str, SearchSpace] = {
-    "graph": {"lr": [1e-3, 5e-4, 1e-4], "batch_size": [32, 64, 128, 256, 512]},
-    "node": {"lr": [1e-2, 5e-3, 1e-3]},
-}
 
 
 class Search:
@@ -47,11 +44,8 @@ class Search:
         if not METHODS[config.method].descends:
             raise ValueError(f"{config.method} has no settings to search")
         self.metric = config.training.metric
-        space = METHODS[config.method].search_space | SPACES[self.dataset.schema.level]
-        self.space = {name: values for name, values in space.items() if name not in self.options}
-        if not self.space:
-            raise ValueError(f"the flags fix all that is searched: {', '.join(space)}")
-        self._job({name: min(values) for name, values in self.space.items()})  # refuses early
+        self.space = open_space(config.method, self.dataset.schema.level, self.options)
+        self._job({name: values[0] for name, values in self.space.items()})  # refuses early
 
         folder.mkdir(parents=True, exist_ok=True)
         self.lock = FileLock(folder / ".lock")
@@ -63,6 +57,7 @@ class Search:
                 direction="minimize" if METRICS[self.metric].lower_is_better else "maximize",
                 load_if_exists=True,
             )
+            self._require_same_space()
 
     def work(self, trials: int) -> None:
         """Train until the study has this many trials, finished or in other processes' hands."""
@@ -93,8 +88,12 @@ class Search:
             outcome = "diverged" if trial.state.is_finished() else "running"
             if trial.value is not None:
                 outcome = format_scores(self.metric, [trial.value], scores)
-            rows.append([str(trial.number), *(f"{trial.params[n]:g}" for n in self.space), outcome])
+            rows.append(
+                [str(trial.number), *(_shown(trial.params[n]) for n in self.space), outcome]
+            )
         text = f"{TITLES[self.metric]} of the trials:\n{text_table(rows)}"
+        if untried_settings(self.space, trials, self.study.direction) is None:
+            text += "\nEvery setting has been tried."
         if scores:
             best = self.study.best_trial
             text += f"\nBest: {_as_flags(best.params)}, trained in {self.trial_folder(best.number)}"
@@ -115,26 +114,34 @@ class Search:
             for trial in (each for each in trials if not each.state.is_finished()):
                 with suppress(Timeout):
                     return self._claim(trial)
-            return self._claim(self._ask(len(trials))) if len(trials) < most else None
+            trial = self._new_trial(trials) if len(trials) < most else None
+            return self._claim(trial) if trial else None
 
     def _claim(self, trial: Any) -> tuple[Any, AcquireReturnProxy]:
         return trial, FileLock(self.folder / f".trial-{trial.number}.lock").acquire(timeout=0)
 
-    def _ask(self, position: int) -> Any:
-        # Seeded by its position, a trial is the same whichever process starts it, and whenever.
-        self.study.sampler = self.optuna.samplers.TPESampler(seed=position)
-        trial = self.study.ask()
-        for name, values in self.space.items():
-            if isinstance(values, tuple):
-                trial.suggest_float(name, *values, step=0.01)
-            else:
-                trial.suggest_categorical(name, values)
-        return trial
+    def _new_trial(self, trials: list[Any]) -> Any:
+        if (settings := untried_settings(self.space, trials, self.study.direction)) is None:
+            return None
+        kinds, state = distributions(self.space), self.optuna.trial.TrialState.RUNNING
+        self.study.add_trial(
+            self.optuna.create_trial(state=state, params=settings, distributions=kinds)
+        )
+        return self.study.trials[-1]
+
+    def _require_same_space(self) -> None:
+        """A trial that was killed in release 0.1 may have only some of its settings."""
+        wanted = distributions(self.space)
+        for trial in self.study.trials:
+            is_part = not trial.state.is_finished() and trial.params.keys() < wanted.keys()
+            if trial.distributions != wanted and not is_part:
+                raise ValueError(f"{self.folder} has another search_space: pass another --out")
 
     def _joined_options(self, given: dict[str, Any]) -> dict[str, Any]:
         if not (path := self.folder / "study.json").exists():
             return given
-        require_agreement(f"join {self.folder}", given, options := STUDY.read(path)["options"])
+        require_registered(stored := STUDY.read(path), self.folder, data_too=True)
+        require_agreement(f"join {self.folder}", given, options := stored["options"])
         return options | given
 
     def _record(self, given: dict[str, Any]) -> None:
@@ -143,7 +150,8 @@ class Search:
         is_same = not path.exists() or STUDY.read(path)["data"] == data
         if not is_same or self._joined_options(given) != self.options:
             raise ValueError(f"{self.folder} is a study of other data, or with other options")
-        STUDY.write(path, options=self.options, data=data, molecular=self.molecular)
+        about = {"molecular": self.molecular, "modules": modules_of(self.options)}
+        STUDY.write(path, options=self.options, data=data, **about)
 
     def _storage(self) -> Any:
         """Connected by a function, since a URL would read ? and % in the path as its own."""
@@ -154,4 +162,12 @@ class Search:
 
 
 def _as_flags(options: dict[str, Any]) -> str:
-    return " ".join(f"--{name.replace('_', '-')} {value:g}" for name, value in options.items())
+    flags = {name.replace("_", "-"): value for name, value in options.items()}
+    return " ".join(
+        f"--{'' if x else 'no-'}{name}" if isinstance(x, bool) else f"--{name} {_shown(x)}"
+        for name, x in flags.items()
+    )
+
+
+def _shown(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)

@@ -19,6 +19,7 @@ from moefast.data.schema import Coding, Schema, Targets
 from moefast.runs import folder as run_folder
 from moefast.runs.checkpoints import SeedFolder, load_model, read_checkpoint
 from moefast.runs.config import RunConfig
+from moefast.runs.extensions import require_registered
 from moefast.training.scoring import Scorer
 
 
@@ -27,6 +28,7 @@ class TrainedRun:
 
     def __init__(self, folder: Path, device: torch.device, checkpoint: str = "best_val") -> None:
         stored = run_folder.require_config(folder)
+        require_registered(stored, folder)
         self.folder, self.device = folder, device
         self.config = config = RunConfig.from_options(stored["options"])
         finished = run_folder.finished_seeds(folder, config.seeds)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from moefast.common.checks import check_choice
+from moefast.common.registry import Registry
 from moefast.data.graphs import GraphBatch
 from moefast.transforms import features, structure
 from moefast.transforms.batches import as_batch
@@ -17,7 +18,7 @@ __all__ = ["apply", "keep_edges", "keep_nodes", "register"]
 Transform = Callable[[GraphBatch, float], GraphBatch]
 
 IDENTITY = "identity"
-TRANSFORMS: dict[str, Transform] = {
+_BUILT_IN: dict[str, Transform] = {
     "noisy_node_feat": features.noisy_node_feat,
     "add_edge": structure.add_edge,
     "drop_edge": structure.drop_edge,
@@ -30,6 +31,7 @@ TRANSFORMS: dict[str, Transform] = {
     "edge_feat_shift": features.edge_feat_shift,
     "mask_edge_feat": features.mask_edge_feat,
 }
+TRANSFORMS = Registry("transform", _BUILT_IN)
 TAKE_PADDING = tuple(TRANSFORMS)[:5]  # on a padded batch these keep its shapes, and never wait
 
 
@@ -76,13 +78,14 @@ def members(name: str) -> list[str]:
 def register(name: str, transform: Transform) -> None:
     """Add `transform(batch, strength)`, which returns a changed copy of its batch.
 
-    Make the copy with `dataclasses.replace`, `keep_edges` or `keep_nodes`.
+    Make the copy with `dataclasses.replace`, `keep_edges` or `keep_nodes`. Registering a name
+    again replaces it.
 
     Example:
         >>> from dataclasses import replace
         >>> moefast.transforms.register("fade", lambda b, p: replace(b, x=(1 - p) * b.x))
     """
-    if not name.isidentifier() or name in (IDENTITY, *TRANSFORMS):
+    if not name.isidentifier() or name in (IDENTITY, *_BUILT_IN):
         raise ValueError(f"a transform's name must be a new identifier, got {name!r}")
 
     def checked(batch: GraphBatch, strength: float) -> GraphBatch:
@@ -93,4 +96,4 @@ def register(name: str, transform: Transform) -> None:
             raise ValueError(f"{name} changed the number of nodes, but not by keep_nodes")
         return as_batch(replace(result, validated=False))
 
-    TRANSFORMS[name] = checked
+    TRANSFORMS.add(name, checked)

@@ -88,3 +88,27 @@ def test_the_database_lies_in_the_studys_folder(tmp_path, name):
 def test_a_refused_study_leaves_no_folder(tmp_path, capsys):
     assert_refused(capsys, tune(tmp_path / "s", 1, "--precision", "tf32"), "needs --device cuda")
     assert not (tmp_path / "s").exists()
+
+
+def test_no_setting_is_repeated_in_guided_rounds_either(tmp_path, monkeypatch):
+    monkeypatch.setattr(Job, "train", lambda job, *_, **__: [{"val": job.config.training.lr}])
+    given = {"dataset": "motif", "num_graphs": 60, "method": "erm", "hidden_channels": 4}
+    Search(tmp_path, given, CPU).work(20)
+    settings = [tuple(params.values()) for params, _ in trials_in(tmp_path)]
+    assert len(settings) == len(set(settings)) == 15
+
+
+def test_a_study_of_the_first_release_goes_on_with_its_repeats(tmp_path):
+    given = {"dataset": "motif", "num_graphs": 60, "hidden_channels": 4, "epochs": 1, "lr": 0.01}
+    study = Search(tmp_path, given | {"gate_epochs": 0}, CPU).study
+    for state in ("finished", "finished", "killed early", "running"):
+        study.sampler = optuna.samplers.TPESampler(seed=0)
+        (trial := study.ask()).suggest_float("keep_rate", 0.1, 0.9, step=0.01)
+        if state != "killed early":
+            trial.suggest_categorical("batch_size", [32, 64, 128, 256, 512])
+        if state == "finished":
+            study.tell(trial, 0.0)
+    assert main(["--out", str(tmp_path), "--trials", "4"]) == 0
+    assert sorted(path.name for path in tmp_path.glob("trial-*")) == ["trial-3", "trial-4"]
+    trials = trials_in(tmp_path)
+    assert trials[0][0] == trials[3][0] != trials[4][0]

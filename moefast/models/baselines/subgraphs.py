@@ -113,7 +113,7 @@ class SplitMethod(SubgraphMethod):
         width = self.config.hidden_channels
         self.encoder = self.new_backbone(layers=max(self.config.num_layers - 1, 1), dropout=0.0)
         self.scorer = EdgeLinear(width, 1)
-        kind = self.config.backbone.removesuffix("-virtual")
+        kind = "gin" if self.config.backbone == "gin-virtual" else self.config.backbone
         self.last_layer = self.new_backbone(kind=kind, in_channels=width, layers=1)
         self.head = nn.Linear(width, self.num_classes)
         self.spurious_head = nn.Linear(width, self.num_classes)
