@@ -1,7 +1,8 @@
 """Finished runs as a table of methods by datasets."""
 
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import mean, stdev
@@ -24,9 +25,12 @@ from moefast.training.scoring import TITLES, format_scores, merit
 class Cell:
     options: dict[str, Any]  # those that decide its result
     runs: dict[int, dict[str, Any]] = field(default_factory=dict)  # by seed
+    in_distribution: bool = False
 
     @property
     def split(self) -> str:
+        if self.in_distribution:
+            return "id_test"
         return "test" if all("test" in run for run in self.runs.values()) else "val"
 
     @property
@@ -52,9 +56,18 @@ class Column:
         costs = [round(-merit(self.metric, mean(c.scores)), 12) for c in self.cells.values()]
         return dict(zip(self.cells, rankdata(costs).tolist(), strict=True))
 
+    def in_distribution(self) -> "Column":
+        """The same models on `id_test`, for the cells that have it."""
+        cells = {
+            method: replace(cell, in_distribution=True)
+            for method, cell in self.cells.items()
+            if all("id_test" in run for run in cell.runs.values())
+        }
+        return replace(self, cells=cells)
+
 
 class Comparison:
-    def __init__(self, folders: Sequence[Path]) -> None:
+    def __init__(self, folders: Sequence[Path], in_distribution: bool = False) -> None:
         self.columns: dict[str, Column] = {}
         for folder in folders:
             self._add(folder)
@@ -62,6 +75,13 @@ class Comparison:
             raise ValueError("no run has finished a seed")
         methods = dict.fromkeys(m for column in self.columns.values() for m in column.cells)
         self.methods = sorted(methods, key=lambda method: self.mean_rank(method) or float("inf"))
+        self.shown: list[tuple[str, str, Column]] = []  # with the data's title, and a heading
+        for title, column in self.columns.items():
+            if in_distribution and (unshifted := column.in_distribution()).cells:
+                self.shown.append((title, f"{title}, ID", unshifted))
+            elif in_distribution:
+                warnings.warn(f"{title} has no in-distribution test split", stacklevel=2)
+            self.shown.append((title, title, column))
 
     def _add(self, folder: Path) -> None:
         stored = run_folder.require_config(folder)
@@ -90,10 +110,10 @@ class Comparison:
 
     def table(self, markup: Markup) -> str:
         """A row for each method, with the winner of each column in bold."""
-        titles = [f"{title}, {TITLES[column.metric]}" for title, column in self.columns.items()]
+        titles = [f"{heading}, {TITLES[column.metric]}" for _, heading, column in self.shown]
         rows = [list(map(markup.escape, ["method", *titles, "mean rank", "minutes a run"]))]
         for method in self.methods:
-            scores = [self._score(column, method, markup) for column in self.columns.values()]
+            scores = [self._score(column, method, markup) for *_, column in self.shown]
             cells = [column.cells.get(method) for column in self.columns.values()]
             minutes = " / ".join(f"{cell.minutes:.1f}" if cell else "-" for cell in cells)
             rank = self.mean_rank(method)
@@ -112,8 +132,8 @@ class Comparison:
 
     def write(self, out: Path) -> None:
         panels = {
-            title: (column.metric, {method: cell.scores for method, cell in column.cells.items()})
-            for title, column in self.columns.items()
+            heading: (column.metric, {method: cell.scores for method, cell in column.cells.items()})
+            for _, heading, column in self.shown
         }
         out.mkdir(parents=True, exist_ok=True)
         with FileLock(out / ".table.lock"):  # so that the four files agree
@@ -123,10 +143,10 @@ class Comparison:
             write_csv(out / "table.csv", self.records())
 
     def records(self) -> list[list[Any]]:
-        """A header, and a row for each method and dataset."""
+        """A header, and a row for each method, dataset and split."""
         names = "method data metric split seeds mean deviation rank mean_rank minutes"
         table: list[list[Any]] = [names.split()]
-        for title, column in self.columns.items():
+        for title, _, column in self.shown:
             for method, cell in column.cells.items():
                 scores, ranks = cell.scores, (column.ranks[method], self.mean_rank(method))
                 spread = stdev(scores) if len(scores) > 1 else None

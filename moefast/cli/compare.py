@@ -17,7 +17,7 @@ from moefast.common.checks import check_at_least
 from moefast.runs.cells import planned_cells
 from moefast.runs.grid import train_grid
 
-OF_THE_COMMAND = {"out", "trials", "resume", "device", "backend"}  # and not of its cells
+OF_THE_COMMAND = {"out", "trials", "resume", "device", "backend", "in_distribution"}  # not of cells
 
 
 @command(on_interrupt="run the same command to go on")
@@ -34,6 +34,7 @@ def main(arguments: Sequence[str] | None) -> None:
     add("--methods", nargs="+", metavar="NAME", help="the methods to train, or all")
     add("--datasets", nargs="+", metavar="NAME", help="such as twitter, motif:size, cfp-motif:FIIF")
     parser.add_number("--trials", "first tune each method in this many trials, on the first seed")
+    add("--in-distribution", action="store_true", help="add a column of id_test for each dataset")
     given = vars(parser.parse_args(arguments))
     config = read_config_file(parser, given)
     for name in config.keys() & OF_THE_COMMAND:
@@ -45,7 +46,7 @@ def main(arguments: Sequence[str] | None) -> None:
             paths = [*paths, path]
             data.remove(path)
     folders = [folder for path in paths for folder in runs_under(path)]
-    given.pop("resume", None)
+    in_distribution, _ = given.pop("in_distribution", False), given.pop("resume", None)
     check_at_least(0, trials=trials)
     require_matplotlib()
     with chosen_device(given) as device:
@@ -53,7 +54,7 @@ def main(arguments: Sequence[str] | None) -> None:
             folders += train_grid(planned_cells(config, given, out), trials, device)
         elif given or not folders:
             raise ValueError("pass --methods and the data to train, or only run folders to gather")
-    table = Comparison(folders)
+    table = Comparison(folders, in_distribution)
     print("\n" + table.table(TEXT))
     table.write(out)
     print(f"wrote table.md, table.tex, table.csv and table.png in {out}")

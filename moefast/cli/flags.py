@@ -14,7 +14,7 @@ from moefast.data.config import DataConfig
 from moefast.models import METHODS
 from moefast.training.config import TrainConfig
 
-_OF_COMMANDS = {"data", "datasets", "methods", "runs", "trials"}
+_OF_COMMANDS = {"data", "datasets", "in_distribution", "methods", "runs", "trials"}
 
 
 def import_extensions(arguments: Sequence[str] | None) -> None:

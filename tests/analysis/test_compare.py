@@ -182,3 +182,20 @@ def test_several_files_are_told_apart_by_name_and_content(tmp_path, monkeypatch,
     assert main([*flags, "renamed.pt", "--seeds", "1"]) == 0
     (column,) = Comparison([Path("out/assay.v1/erm"), Path("out/renamed/erm")]).columns.values()
     assert [list(cell.runs) for cell in column.cells.values()] == [[0, 1]]
+
+
+def test_in_distribution_columns_leave_the_mean_rank_alone(tmp_path, capsys):
+    for method, test, id_test in (("erm", 0.5, 0.9), ("irm", 0.6, 0.8)):
+        path = finished_run(tmp_path / f"runs/m-{method}", method, "motif", [test]) / "metrics.json"
+        path.write_text(path.read_text().replace('"val"', f'"id_test": {id_test}, "val"'))
+        finished_run(tmp_path / f"runs/t-{method}", method, "twitter", [test])
+    assert main([str(tmp_path / "runs"), "--in-distribution", "--out", str(tmp_path)]) == 0
+    assert "twitter has no in-distribution test split" in capsys.readouterr().err
+    header, _, *rows = (tmp_path / "table.md").read_text("utf-8").splitlines()
+    assert header.startswith("| method | motif, ID, Accuracy (%) | motif, Accuracy (%) | twitter")
+    assert rows == [
+        "| irm | 80.0 | **60.0** | **60.0** | 1.0 | 1.5 / 1.5 |",
+        "| erm | **90.0** | 50.0 | 50.0 | 2.0 | 1.5 / 1.5 |",
+    ]
+    first = next(csv.DictReader((tmp_path / "table.csv").read_text().splitlines()))
+    assert (first["data"], first["split"], first["mean"]) == ("motif", "id_test", "0.9")
