@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import moefast
+from moefast.runs.inference import Run
 
 PACKAGES = [f"moefast{part}" for part in ("", ".ops", ".nn", ".transforms", ".data", ".training")]
 PUBLIC = {  # a name that two packages export is listed once
@@ -15,7 +16,7 @@ PUBLIC = {  # a name that two packages export is listed once
     for package in reversed(PACKAGES)
     for name in import_module(package).__all__
     if not inspect.ismodule(value := getattr(import_module(package), name))
-}
+} | {Run.evaluate: "Run.evaluate"}
 
 
 @pytest.mark.usefixtures("registries")

@@ -17,7 +17,7 @@ from moefast.data.formats import molecules
 from moefast.data.formats.records import Records
 from moefast.data.graphs import Dataset, Graphs
 from moefast.data.user.names import naming_column
-from moefast.runs.inference import predicted_labels
+from moefast.runs.predictions import predicted_labels
 from moefast.runs.trained import TrainedRun
 
 DEFAULT_GRAPHS = 4

@@ -10,6 +10,7 @@ from moefast.common import VERSION
 COMMANDS = {
     "train": "train a method on a dataset, or on your own graphs",
     "predict": "write a run's predictions for a file",
+    "evaluate": "score a run on a labelled file, or on one of its splits",
     "tune": "search for a method's best settings",
     "compare": "train several methods on several datasets, and write a table",
     "explain": "draw the subgraphs that a run's experts keep",

@@ -5,7 +5,8 @@ from typing import Any
 
 from moefast.cli.command import Parser, chosen_device, command, reading_options
 from moefast.common.csv_output import is_standard_output, write_csv
-from moefast.runs.inference import ROWS_AT_ONCE, prediction_rows, read_in_pieces
+from moefast.runs.inference import ROWS_AT_ONCE, read_in_pieces
+from moefast.runs.predictions import prediction_rows
 from moefast.runs.trained import TrainedRun
 
 

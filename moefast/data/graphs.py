@@ -69,13 +69,15 @@ class Graphs:
         return _ranges(self.edge_ptr, index, None)[:2]
 
     def select(self, index: Tensor) -> "Graphs":
-        """The structure, features and labels of the graphs at `index`."""
+        """The structure, features, labels and texts of the graphs at `index`."""
         nodes, _, node_ptr = _ranges(self.node_ptr, index, None)
         edges, _, edge_ptr = _ranges(self.edge_ptr, index, None)
         edge_attr = None if self.edge_attr is None else self.edge_attr[edges]
         edge_index = self.edge_index[:, edges]
         part = Graphs(self.x[nodes], edge_index, node_ptr, edge_ptr, self.y[index], edge_attr)
-        return part if self.graph_attr is None else replace(part, graph_attr=self.graph_attr[index])
+        graph_attr = None if self.graph_attr is None else self.graph_attr[index]
+        texts = self.texts and [self.texts[row] for row in index.tolist()]
+        return replace(part, graph_attr=graph_attr, texts=texts)
 
     def validate(self, num_classes: int) -> None:
         self.validate_structure()

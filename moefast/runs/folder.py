@@ -84,7 +84,7 @@ def split_rows(folder: Path, data: DataConfig) -> dict[str, list[int]]:
     if (path := folder / "rows.json").exists():
         return ROWS.read(path)["splits"]
     has_copy = (folder / GRAPHS_FILE).exists()
-    return _listed_rows(_kept_dataset(folder) if has_copy else dataset_of_run(data, folder))
+    return _listed_rows(kept_dataset(folder) if has_copy else dataset_of_run(data, folder))
 
 
 def _listed_rows(dataset: Dataset) -> dict[str, list[int]]:
@@ -152,7 +152,7 @@ def dataset_of_run(data: DataConfig, folder: Path | None, graphs: Any = None) ->
     elif (folder / GRAPHS_FILE).exists():
         state = "not registered" if dataset_name(paths[gone[0]]) else "gone"
         logger.info(f"{paths[gone[0]]} is {state}, so the copy in {folder} is used")
-        dataset = _kept_dataset(folder)
+        dataset = kept_dataset(folder)
     else:
         require_registered(stored, folder, data_too=True)
         flag = "--" + gone[0].replace("_", "-")
@@ -177,7 +177,7 @@ def open_dataset(data: DataConfig, folder: Path | None, graphs: Any = None) -> D
             num_graphs=data.num_graphs,
         )
     if data.data == IN_MEMORY and graphs is None:
-        return _kept_dataset(folder or Path())
+        return kept_dataset(folder or Path())
     if isinstance(graphs, Dataset):
         return graphs
     records = read_records(_source(data.data), data, edges=data.edges) if graphs is None else graphs
@@ -201,7 +201,7 @@ def _earlier_run(folder: Path | None) -> EarlierRun | None:
     return EarlierRun(schema, stored["data"]["source"]) if schema.revision < REVISION else None
 
 
-def _kept_dataset(folder: Path) -> Dataset:
+def kept_dataset(folder: Path) -> Dataset:
     stored = require_config(folder)
     schema, options = Schema.from_json(stored["schema"]), stored["options"]
     outputs = schema.targets.num_outputs

@@ -1,9 +1,9 @@
-"""A trained run's predictions."""
+"""The run that users get, and the reading of new graphs for it."""
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -12,28 +12,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moefast.common.checks import check_choice
 from moefast.data.config import IN_MEMORY, DataConfig
 from moefast.data.formats.records import Records
-from moefast.data.schema import REVISION, Targets
+from moefast.data.schema import REVISION
+from moefast.data.user.arguments import with_labels
 from moefast.data.user.graph_columns import with_graph_columns
 from moefast.data.user.network import with_features
-from moefast.data.user.reports import warn_of_problems
 from moefast.data.user.sources import Reader
 from moefast.data.user.tables import MissingColumn
+from moefast.runs.config import normalised
+from moefast.runs.evaluation import Evaluation, evaluate_records, evaluate_split
 from moefast.runs.folder import split_rows
+from moefast.runs.predictions import Predictions, output_names, positive_classes, predict
 from moefast.runs.trained import TrainedRun
 
 ROWS_AT_ONCE = 10_000  # of a text table of molecules
-
-
-@dataclass(frozen=True)
-class Predictions:
-    """One entry for each input row. A row in `errors` has None, and NaN in the tensors."""
-
-    labels: list[Any]  # a class or an amount; a list of them if there are several targets
-    probabilities: Tensor | None  # [rows, classes or targets]; None in regression
-    gate: Tensor  # [rows, K]
-    errors: dict[int, str]
+EVALUATION_OPTIONS = ("target", "missing", "edges", "smiles_column", "encoding", "decimal")
 
 
 class Run:
@@ -43,9 +38,9 @@ class Run:
         self._trained = trained
         self.folder, self.models = trained.folder, trained.models
         self.metric, self.scores = trained.metric, trained.scores
-        self.classes = _output_names(trained.schema.targets)  # the columns of `probabilities`
+        self.classes = output_names(trained.schema.targets)  # the columns of `probabilities`
         # In a multilabel task, the class that each of those columns is the probability of.
-        self.positive_classes = _positive_classes(trained.schema.targets)
+        self.positive_classes = positive_classes(trained.schema.targets)
         self.experts = trained.experts  # the columns of `gate`; none for a method without one
 
     @cached_property
@@ -77,7 +72,34 @@ class Run:
             labels += part.labels
         shares = [part.probabilities for part in parts if part.probabilities is not None]
         gate = torch.cat([part.gate for part in parts])
-        return Predictions(labels, torch.cat(shares) if shares else None, gate, errors)
+        values = torch.cat([part.values for part in parts])
+        return Predictions(labels, torch.cat(shares) if shares else None, gate, errors, values)
+
+    def evaluate(
+        self,
+        graphs: Any = None,
+        y: Sequence[Any] | Tensor | str | None = None,
+        *,
+        split: str | None = None,
+        **options: Any,
+    ) -> Evaluation:
+        """Score what `predict` gives for labelled graphs, or else for a `split` of the run's own.
+
+        `y` is as in `fit`. The `options` say how to read the graphs: `target`, `missing`, `edges`,
+        `smiles_column`, `encoding` and `decimal`, as the flags of those names do.
+
+        Example:
+            >>> from torch_geometric.data import Data
+            >>> edges = torch.tensor([[0, 1], [1, 0]])
+            >>> graphs = [Data(torch.randn(2, 4), edges, y=i % 2) for i in range(40)]
+            >>> run = moefast.fit(graphs, split="random", epochs=1, hidden_channels=8)
+            data: ...
+            >>> value, low, high = run.evaluate(graphs).scores["roc_auc"]
+            >>> low < value < high
+            True
+        """
+        self._trained.models = self.models
+        return evaluate(self._trained, graphs, y, split, options)
 
 
 def load_run(folder: str | os.PathLike[str], device: str | torch.device = "cpu") -> Run:
@@ -92,6 +114,32 @@ def load_run(folder: str | os.PathLike[str], device: str | torch.device = "cpu")
         ['house', 'cycle', 'crane']
     """
     return Run(TrainedRun(Path(folder).expanduser(), torch.device(device)))
+
+
+def evaluate(
+    run: TrainedRun, source: Any, y: Any, split: str | None, options: dict[str, Any]
+) -> Evaluation:
+    for name in options:
+        check_choice("an option of evaluate", name, EVALUATION_OPTIONS)
+    if isinstance(y, str):
+        options, y = options | {"target": y}, None
+    options = {name: value for name, value in options.items() if value is not None}
+    if source is None:
+        if options or y is not None:
+            flag = "--" + next(iter(options)).replace("_", "-") if options else "y"
+            raise ValueError(f"{flag} describes new graphs, and none were given")
+        return evaluate_split(run, split)
+    if split is not None:
+        raise ValueError("--split is of the run's own data, and cannot go with new graphs")
+    labels = normalised({name: options.pop(name, None) for name in ("target", "missing")})
+    records = read_inputs(run, source, **options)
+    if y is not None:
+        if labels.get("target"):
+            raise ValueError("give the labels as y, or name their columns with target; not both")
+        records = with_labels(records, y, source)
+        labels["target"] = records.label_columns
+    own = {"missing": run.config.data.missing, "decimal": options.get("decimal")}
+    return evaluate_records(run, records, DataConfig(data=IN_MEMORY, **own | labels))
 
 
 def read_inputs(run: TrainedRun, source: Any, **options: Any) -> Records:
@@ -124,89 +172,3 @@ def read_in_pieces(
         first = replace(first, typed=frozenset(first.columns))
     pieces = chain([with_features(first, schema.features, config.decimal)], pieces)
     return (with_graph_columns(each, schema.graph_columns, config.decimal) for each in pieces)
-
-
-def predict(run: TrainedRun, records: Records) -> Predictions:
-    graphs, errors = run.encoded(records)
-    warn_of_problems(records, errors, "has no prediction")
-    # A molecule is computed once, so that not even rounding tells its copies apart.
-    first: dict[Any, int] = {}
-    keys = range(len(graphs)) if run.schema.graph_columns else graphs.texts or range(len(graphs))
-    source = {row: first.setdefault(key, row) for row, key in enumerate(keys) if row not in errors}
-    distinct = torch.tensor(list(first.values()), dtype=torch.int64)
-
-    targets, experts = run.schema.targets, len(run.experts)
-    table = torch.zeros(len(graphs), targets.num_outputs + experts, dtype=torch.float64)
-    for seed in run.models if first else ():
-        parts = []
-        for batch, out in run.outputs(seed, graphs, distinct):
-            gate = batch.asked_rows(out.gate if experts else out.logits[:, :0]).cpu()
-            parts.append(torch.cat([run.scorer.values(batch.asked_rows(out.logits)), gate], 1))
-        table[distinct] += torch.cat(parts) / len(run.models)
-    table = table[[source.get(row, row) for row in range(len(graphs))]]
-    for row in (~table.isfinite().all(1)).nonzero().flatten().tolist():
-        errors[row] = "the model's output is not finite"
-    table[list(errors)] = torch.nan
-
-    values, gate = table.split([targets.num_outputs, experts], dim=1)
-    labels = predicted_labels(targets, values)
-    labels = [None if row in errors else label for row, label in enumerate(labels)]
-    probabilities = None if targets.task == "regression" else values
-    return Predictions(labels, probabilities, gate, dict(sorted(errors.items())))
-
-
-def predicted_labels(targets: Targets, values: Tensor) -> list[Any]:
-    classes = [_typed(names) for names in targets.classes]
-    if targets.task == "classification":
-        return [classes[0][i] for i in values.argmax(1).tolist()]
-    rows = values.tolist()
-    if targets.task == "multilabel":
-        rows = [[pair[p > 0.5] for pair, p in zip(classes, row, strict=True)] for row in rows]
-    return rows if len(targets.names) > 1 else [row[0] for row in rows]
-
-
-def prediction_rows(run: TrainedRun, pieces: Iterable[Records]) -> Iterator[Sequence[Any]]:
-    """A header, and for each record its number, its own columns and the results."""
-    done = 0
-    for records in pieces:
-        results = _result_columns(run, predict(run, records))
-        columns: dict[str, Sequence[Any]] = {"row": range(done, done + len(records))}
-        for name, cells in records.columns.items():
-            while name in results or name in columns:
-                name = f"input_{name}"
-            columns[name] = cells
-        columns |= results
-        if not done:
-            yield list(columns)
-        yield from zip(*columns.values(), strict=True)
-        done += len(records)
-
-
-def _result_columns(run: TrainedRun, found: Predictions) -> dict[str, Sequence[Any]]:
-    results: dict[str, Sequence[Any]] = {}
-    if len(names := run.schema.targets.names) == 1:
-        results["prediction"] = found.labels
-    else:
-        for i, name in enumerate(names):
-            results[f"prediction_{name}"] = [row and row[i] for row in found.labels]
-    if found.probabilities is not None:
-        for i, name in enumerate(_output_names(run.schema.targets)):
-            results[f"p_{name}"] = found.probabilities[:, i].tolist()
-    for name, positive in zip(names, _positive_classes(run.schema.targets) or (), strict=False):
-        results[f"p_{name}={positive}"] = results[f"p_{name}"]
-    results |= {f"gate_{name}": found.gate[:, k].tolist() for k, name in enumerate(run.experts)}
-    return results | {"error": [found.errors.get(row) for row in range(len(found.labels))]}
-
-
-def _positive_classes(targets: Targets) -> list[Any] | None:
-    return [_typed(pair)[1] for pair in targets.classes] if targets.task == "multilabel" else None
-
-
-def _output_names(targets: Targets) -> list[Any]:
-    """What a model's outputs stand for: classes, or else targets."""
-    return _typed(targets.classes[0]) if targets.task == "classification" else targets.names
-
-
-def _typed(names: list[str]) -> list[Any]:
-    """Whole numbers as integers, so that they compare with the labels that were given."""
-    return list(map(int, names)) if all(n.removeprefix("-").isdecimal() for n in names) else names

@@ -60,14 +60,21 @@ class TrainedRun:
     def open_dataset(self) -> Dataset:
         """The data that the run was trained on."""
         dataset = run_folder.dataset_of_run(self.config.data, self.folder)
-        return replace(dataset, graphs=self._described(dataset.graphs))
+        return replace(dataset, graphs=self.described(dataset.graphs))
+
+    def kept_dataset(self) -> Dataset:
+        """The same before it is `described`, and from the folder's copy if there is one."""
+        if (self.folder / run_folder.GRAPHS_FILE).exists():
+            return run_folder.kept_dataset(self.folder)
+        return run_folder.dataset_of_run(self.config.data, self.folder)
 
     def encoded(self, records: Records) -> tuple[Graphs, dict[int, str]]:
         """New graphs as the models take them, and all rows that they cannot take."""
         graphs, problems = records.encoded(self.schema)
-        return self._described(graphs), problems
+        return self.described(graphs), problems
 
-    def _described(self, graphs: Graphs) -> Graphs:
+    def described(self, graphs: Graphs) -> Graphs:
+        """With the molecules' features that the models read."""
         return descriptors.described(graphs, self.config.training.molecule_features)
 
     def relocate(self, path: Path | None) -> None:

@@ -30,7 +30,7 @@ _AMOUNT = re.compile(
 
 def answer(value: Value) -> bool | None:
     """Whether a word or number says yes or no, if it says either."""
-    return _ANSWERS.get(_stem(value) if isinstance(value, str) else value)
+    return _ANSWERS.get(stem(value) if isinstance(value, str) else value)
 
 
 def is_negative(word: str) -> bool:
@@ -47,7 +47,7 @@ def is_amount(word: str) -> bool:
     return bool(_AMOUNT.fullmatch(spelling(word)))
 
 
-def _stem(word: str) -> str:
+def stem(word: str) -> str:
     return re.sub(r"(?<=[^\W\d_])([-_\s]+(?=[^\W\d_])|\.$)", "", spelling(word))
 
 
@@ -95,7 +95,7 @@ def merge_spellings(column: Column) -> None:
     yes_or_no = len(column.counts) > 2 and None not in map(answer, column.counts)
     groups = defaultdict[object, list[Value]](list)
     for value, _ in column.counts.most_common():
-        plain = _stem(value) if isinstance(value, str) else value
+        plain = stem(value) if isinstance(value, str) else value
         groups[answer(value) if yes_or_no else plain].append(value)
     if yes_or_no:  # the two classes are both words, or both numbers
         in_words = all(any(isinstance(v, str) for v in group) for group in groups.values())

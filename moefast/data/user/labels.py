@@ -50,7 +50,7 @@ def read_targets(
     columns = [Column(records, name, config.decimal) for name in names]
     for column in columns:
         if not stored:
-            _clean(column, config.missing, task)
+            clean_column(column, config.missing, task)
         if not column.counts:
             raise ValueError(f"the column {column.name!r} has no labels")
     task = task or _guess_task(columns)
@@ -76,7 +76,7 @@ def read_targets(
     return targets, y[:, 0] if task == "classification" else y.double().where(y >= 0, math.nan)
 
 
-def _clean(column: Column, missing: Sequence[str] | None, task: str | None) -> None:
+def clean_column(column: Column, missing: Sequence[str] | None, task: str | None) -> None:
     marks = words.missing_marks(column, missing)
     words.blank_out(
         column, [None, *marks], "that are taken as missing (--missing lists such marks)"
@@ -110,7 +110,7 @@ def _find(records: Records, config: DataConfig, others: Collection[str]) -> list
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # those that are chosen are cleaned again
         for column in columns.values():
-            _clean(column, config.missing, config.task)
+            clean_column(column, config.missing, config.task)
     possible = [name for name in possible if columns[name].counts]
     if possible and all(_is_binary(columns[name]) for name in possible) and len(named) != 1:
         return possible
@@ -228,7 +228,7 @@ def _put_positive_last(
         raise ValueError(f"--positive: {listed(unused)} is none of the classes {listed(known)}")
 
 
-def warn_of_qualifiers(records: Records, rows: list[int]) -> None:
+def warn_of_qualifiers(records: Records, rows: list[int], use: str = "trained on") -> None:
     """Of other columns by which the amounts in `rows` are only bounds, or not comparable."""
     for name, cells in records.columns.items():
         counts = Counter(cells[row] for row in rows if cells[row])
@@ -241,13 +241,13 @@ def warn_of_qualifiers(records: Records, rows: list[int]) -> None:
         if bounds:
             warnings.warn(
                 f"by the column {name!r}, {bounds} of {len(rows)} amounts are only bounds, and "
-                "they are trained on as exact: remove those rows if that is not meant",
+                f"they are {use} as exact: remove those rows if that is not meant",
                 stacklevel=2,
             )
         elif _UNIT_NAME.fullmatch(plain_name(name)) and len(counts) > 1:
             mixed = ", ".join(f"{count} of {cell!r}" for cell, count in counts.most_common(5))
             warnings.warn(
-                f"the column {name!r} mixes {mixed}, and the amounts are trained on as they are: "
+                f"the column {name!r} mixes {mixed}, and the amounts are {use} as they are: "
                 "convert or remove rows if it describes the target",
                 stacklevel=2,
             )
