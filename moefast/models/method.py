@@ -98,6 +98,10 @@ class Method(nn.Module):
         """Learning rates other than the run's, by the name of the submodule or parameter."""
         return {}
 
+    def rate_shares(self) -> dict[str, float]:
+        """As `own_rates`, but as shares of the run's rate."""
+        return {}
+
     def lead_epochs(self, epochs: int) -> int:
         """The number of unscored epochs that come first, such as those of an assistant model."""
         return 0

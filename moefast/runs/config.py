@@ -38,7 +38,7 @@ class RunConfig:
         given: dict[str, Any],
         dataset: Dataset | None = None,
         level: str | None = None,
-        molecular: bool = True,
+        newer_defaults: bool = True,
     ) -> "RunConfig":
         """Resolve every option. The first of these that has a value for it wins:
 
@@ -49,6 +49,9 @@ class RunConfig:
            `balance`), and whatever the method concludes from them (`Method.implied_options`)
         4. the method's recipe, with which its Config fills the fields that are still None
         5. the default of the field
+
+        Defaults added since release 0.1 need `dataset` and `newer_defaults`, so that the options
+        of a stored run, which are completed without its data, keep their meaning.
         """
         load_installed()
         given = normalised(given)
@@ -67,8 +70,8 @@ class RunConfig:
             check_choice("option", name, known)
         edge_channels = dataset.schema.edges.channels if dataset else None
         values = METHODS[method].input_defaults(level, edge_channels)
-        values |= preset_of(given, level)
-        if dataset is not None and molecular:
+        values |= preset_of(given, level, is_new=dataset is not None and newer_defaults)
+        if dataset is not None and newer_defaults:
             values |= molecular_defaults(given, dataset)
         if given.get("average_epochs") and values.get("refresh_batches") == 0:
             del values["refresh_batches"]  # averaged weights need statistics of their own
@@ -129,7 +132,9 @@ def _as_list(values: Any) -> list[Any]:
 
 def deciding_options(options: dict[str, Any]) -> dict[str, Any]:
     """Of a stored run's options, those that decide a seed's result on given data."""
-    added_since = {field.name: field.default for field in fields(DataConfig) + fields(TrainConfig)}
+    method = options.get("method")
+    sections = _sections(method) if method in METHODS else (DataConfig, TrainConfig)
+    added_since = {field.name: field.default for section in sections for field in fields(section)}
     left_out = {"seeds", *LOCATIONS, *NEUTRAL}
     return {name: value for name, value in (added_since | options).items() if name not in left_out}
 

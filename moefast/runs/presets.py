@@ -15,8 +15,11 @@ SMALL: Presets = {
 }
 
 
-def preset_of(given: dict[str, Any], level: str | None) -> dict[str, Any]:
-    """Join the rows of the method's `presets` whose keys describe the run. Later rows win."""
+def preset_of(given: dict[str, Any], level: str | None, is_new: bool = False) -> dict[str, Any]:
+    """Join the rows of the method's `presets` whose keys describe the run. Later rows win.
+
+    The word `authors` describes a new run of the recipe `released` on a benchmark.
+    """
     words, preset = {level, given.get("recipe")}, {}
     if "data" in given:
         words.add("own")
@@ -26,6 +29,9 @@ def preset_of(given: dict[str, Any], level: str | None) -> dict[str, Any]:
         preset["domain"] = given.get("domain", domains[0])
         check_choice(f"{dataset} domain", preset["domain"], domains)
         words |= {dataset, preset["domain"], given.get("shift")}
+        recipe = given.get("recipe", getattr(METHODS[given["method"]].Config, "recipe", None))
+        if is_new and recipe == "released":
+            words.add("authors")
     else:
         raise ValueError(f"--data PATH or --dataset is required; choose from {', '.join(DATASETS)}")
 

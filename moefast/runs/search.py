@@ -36,9 +36,9 @@ class Search:
         self.optuna.logging.set_verbosity(self.optuna.logging.WARNING)
         self.folder, self.device, given = folder, device, normalised(given)
         self.options = self._joined_options(given)
-        # A study from before the recipe `molecular` goes on without it, so that its trials compare.
+        # A study of release 0.1 goes on with the defaults that it had, so that its trials compare.
         path = folder / "study.json"
-        self.molecular = not path.exists() or STUDY.read(path).get("molecular", False)
+        self.newer_defaults = not path.exists() or STUDY.read(path).get("newer_defaults", False)
         self.dataset = open_dataset(RunConfig.from_options(self.options).data, self.trial_folder(0))
         config = RunConfig.from_options(self.options, self.dataset)
         if not METHODS[config.method].descends:
@@ -104,7 +104,7 @@ class Search:
 
     def _job(self, settings: dict[str, Any]) -> Job:
         options = self.options | settings | {"test_every_epoch": False}
-        config = RunConfig.from_options(options, self.dataset, molecular=self.molecular)
+        config = RunConfig.from_options(options, self.dataset, newer_defaults=self.newer_defaults)
         return Job(config, self.dataset, self.device)
 
     def _next_trial(self, most: int) -> tuple[Any, AcquireReturnProxy] | None:
@@ -150,7 +150,7 @@ class Search:
         is_same = not path.exists() or STUDY.read(path)["data"] == data
         if not is_same or self._joined_options(given) != self.options:
             raise ValueError(f"{self.folder} is a study of other data, or with other options")
-        about = {"molecular": self.molecular, "modules": modules_of(self.options)}
+        about = {"newer_defaults": self.newer_defaults, "modules": modules_of(self.options)}
         STUDY.write(path, options=self.options, data=data, **about)
 
     def _storage(self) -> Any:

@@ -43,7 +43,10 @@ class Trainer:
         self.seed, self.scorer, self.team, self.device = seed, scorer, team, loader.device
         self._seed_generators(0)
         self.model = model = build_model().to(self.device)
-        self.optimizer = fused_adam(model, config.lr, config.weight_decay, model.own_rates())
+        rates = {name: share * config.lr for name, share in model.rate_shares().items()}
+        self.optimizer = fused_adam(
+            model, config.lr, config.weight_decay, rates | model.own_rates()
+        )
         horizon = config.average_epochs
         self.average = WeightAverage(model, horizon) if horizon else None
         has_last_stage = model.total_epochs(config.epochs) > config.epochs

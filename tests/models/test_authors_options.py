@@ -7,8 +7,9 @@ from torch_geometric.data import Batch
 
 import moefast
 from moefast import CausalMoE, GraphMETRO
+from moefast.runs.config import RunConfig
+from moefast.runs.folder import dataset_of_run
 from moefast.training.loop import Trainer
-from moefast.training.step import fused_adam
 from tests.helpers import random_batch, random_graphs
 from tests.training.test_methods import easy_graphs
 
@@ -40,13 +41,35 @@ def test_the_task_reaches_the_edge_scores_only_through_masked_messages(mask_mess
     assert (grad is not None and bool(grad.any())) == mask_messages
 
 
-def test_the_gate_has_its_own_rate():
-    model = mixture(gate_lr=0.01)
-    rates = {
-        g["lr"]: g["params"] for g in fused_adam(model, 0.1, 0, model.own_rates()).param_groups
-    }
+def test_the_gate_has_its_own_rate(tmp_path, monkeypatch):
+    trainers, run = [], Trainer.run
+    monkeypatch.setattr(Trainer, "run", lambda self, **_: trainers.append(self) or run(self, **_))
+    options = {"hidden_channels": 4, "epochs": 1, "lr": 0.1, "gate_lr_share": 0.1}
+    moefast.fit(easy_graphs(40), out=tmp_path, split="random", **options)
+    rates = {group["lr"]: group["params"] for group in trainers[0].optimizer.param_groups}
     assert sorted(rates) == pytest.approx([0.01, 0.1])
-    assert set(rates[min(rates)]) == set(model.gate.parameters())
+    assert set(rates[min(rates)]) == set(trainers[0].model.gate.parameters())
+
+
+def test_only_new_runs_of_released_on_a_benchmark_take_the_authors_settings():
+    given = {"dataset": "motif", "num_graphs": 60}
+    dataset = dataset_of_run(RunConfig.from_options(given).data, None)
+
+    def settings(options, *data, **flags):
+        config = RunConfig.from_options(options, *data, **flags)
+        return config.model.gate_lr_share, config.model.warm_up_epochs
+
+    assert settings(given, dataset) == settings(given | {"recipe": "released"}, dataset) == (0.1, 9)
+    assert settings(given | {"preset": "small"}, dataset) == (0.1, 5)
+    assert settings(given | {"recipe": "paper"}, dataset) == (1, 10)
+    assert settings(given, dataset, newer_defaults=False) == (1, 10)
+    stored = RunConfig.from_options(given).options()
+    del stored["gate_lr_share"]  # as release 0.1 stored them
+    assert settings(RunConfig.from_options(stored).options(), dataset) == (1, 10)
+    for recipe in ("released", "paper"):
+        options = given | {"method": "graphmetro", "recipe": recipe}
+        config = RunConfig.from_options(options, dataset)
+        assert config.model.clean_statistics == (recipe == "released")
 
 
 def test_the_gate_can_standardise_by_the_evaluation_batch_and_keeps_no_trace():

@@ -117,6 +117,6 @@ def test_a_study_from_before_the_recipe_goes_on_without_it(table, tmp_path):
 
     assert recipe() == recipe() == "molecular"
     stored = json.loads((path := tmp_path / "s/study.json").read_text())
-    del stored["molecular"]
+    del stored["newer_defaults"]
     path.write_text(json.dumps(stored))
     assert recipe() == recipe() == "released"

@@ -45,6 +45,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "sst2": {"batch_size": 64, "epochs": 30, "keep_rate": 0.2, "pooling": "sum", "alpha": 1.0},
     "hiv scaffold": {"batch_size": 64, "epochs": 50, "keep_rate": 0.7, "pooling": "sum"},
     "hiv size": {"batch_size": 512, "epochs": 70, "keep_rate": 0.6, "pooling": "sum"},
+    "authors": {"warm_up_epochs": 9, "gate_lr_share": 0.1, "finish_from_best": True},
+    "hiv authors": {"teacher_temperature": 0.075, "shared_edge_encoder": True},
 }
 
 
@@ -97,7 +99,7 @@ class CausalMoEConfig:
 
     logit_adjustment: bool = option(False, "in the loss, add the log class shares to the logits")
 
-    gate_lr: float = option(None, "learning rate of the gate, if it is not --lr", minimum=0)
+    gate_lr_share: float = option(1.0, "the gate's learning rate, as a share of --lr", minimum=0)
     shared_edge_encoder: bool = option(False, "one embedding of the bonds for an encoder's layers")
     mask_messages: bool = option(True, "apply the edge mask to messages, and not only to nodes")
     gate_statistics: str = option(

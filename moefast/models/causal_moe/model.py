@@ -186,8 +186,8 @@ class CausalMoE(Method):
     def loss(self, out: CausalMoEOutput, y: Tensor) -> CausalMoELoss:
         return causal_moe_loss(out, y, self.config, self.task)
 
-    def own_rates(self) -> dict[str, float]:
-        return {} if self.config.gate_lr is None else {"gate": self.config.gate_lr}
+    def rate_shares(self) -> dict[str, float]:
+        return {"gate": self.config.gate_lr_share}
 
     def total_epochs(self, epochs: int) -> int:
         return epochs + self.config.gate_epochs

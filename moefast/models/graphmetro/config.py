@@ -22,6 +22,7 @@ PRESETS = merged(
         "twitter": {"lr": 1e-3, "weight_decay": 0.0, "burn_in": 0.0},
         **{name: {"classifier_lr": 1e-3} for name in ("dblp", "citeseer", "reddit-binary")},
         "released": {"refresh_batches": 0},
+        "authors": {"clean_statistics": True},
         "twitch released": {"hidden_channels": 128, "epochs": 300},
         "twitter released": {"epochs": 100},
         "sst2 released": {"epochs": 20},
