@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import torch
 
 from moefast.cli.imports import ImportAction
+from moefast.common.checks import usable_device
 from moefast.common.options import LIMITS
 from moefast.ops.backend import BACKENDS, use_backend
 
@@ -95,11 +96,7 @@ def reading_options(given: dict[str, Any]) -> dict[str, Any]:
 @contextmanager
 def chosen_device(given: dict[str, Any]) -> Iterator[torch.device]:
     """Take the flags of `add_device_options` out of `given`, and apply them."""
-    name, backend = given.pop("device", "cpu"), given.pop("backend", None)
-    try:
-        device = torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"cannot use --device {name}: {str(error).splitlines()[0]}") from error
+    device, backend = usable_device(given.pop("device", "cpu")), given.pop("backend", None)
     with use_backend(backend) if backend else nullcontext():
         yield device
 

@@ -10,14 +10,16 @@ from pathlib import Path
 from moefast.analysis.comparison import Comparison, holds_runs, runs_under
 from moefast.analysis.figures import require_matplotlib
 from moefast.analysis.markup import TEXT
-from moefast.cli.command import chosen_device, command
+from moefast.cli.command import command
 from moefast.cli.config_file import read_config_file
 from moefast.cli.flags import import_extensions, training_parser
+from moefast.cli.running import chosen_runner
 from moefast.common.checks import check_at_least
 from moefast.runs.cells import planned_cells
 from moefast.runs.grid import train_grid
+from moefast.runs.runner import OPTIONS
 
-OF_THE_COMMAND = {"out", "trials", "resume", "device", "backend", "in_distribution"}  # not of cells
+OF_THE_COMMAND = {"out", "trials", "resume", "device", "backend", "in_distribution", *OPTIONS}
 
 
 @command(on_interrupt="run the same command to go on")
@@ -49,9 +51,9 @@ def main(arguments: Sequence[str] | None) -> None:
     in_distribution, _ = given.pop("in_distribution", False), given.pop("resume", None)
     check_at_least(0, trials=trials)
     require_matplotlib()
-    with chosen_device(given) as device:
+    with chosen_runner(given) as runner:
         if config or {"methods", "method"} & given.keys():
-            folders += train_grid(planned_cells(config, given, out), trials, device)
+            folders += train_grid(planned_cells(config, given, out), trials, runner)
         elif given or not folders:
             raise ValueError("pass --methods and the data to train, or only run folders to gather")
     table = Comparison(folders, in_distribution)

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 from moefast.cli.command import Parser
 from moefast.cli.config_file import imports_of
 from moefast.cli.imports import import_extension
+from moefast.cli.running import add_running_options
 from moefast.common.registry import load_installed
 from moefast.data.config import DataConfig
 from moefast.models import METHODS
@@ -42,6 +43,7 @@ def training_parser(name: str, description: str | None, out: str, own_flag: str 
     add("--preset", metavar="full|small", help="published settings, or quick ones (default: full)")
     parser.add_number("--seeds", "train one model from each of these seeds (default: 0)", nargs="+")
     parser.add_device_options()
+    add_running_options(parser)
     parser.add_options("data", [field for field in fields(DataConfig) if field.name != own_flag])
     parser.add_options("training", fields(TrainConfig))
     for title, group in _method_options().items():

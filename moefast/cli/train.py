@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from moefast.cli.command import chosen_device, command
+from moefast.cli.command import command
 from moefast.cli.config_file import with_config
 from moefast.cli.flags import import_extensions, training_parser
+from moefast.cli.running import chosen_runner
 from moefast.runs.folds import asks_for_folds, train_folds
 from moefast.runs.run import start_run
-from moefast.training.team import launched_team
 
 
 @command(on_interrupt="pass --resume to go on from the last epoch")
@@ -17,5 +17,5 @@ def main(arguments: Sequence[str] | None) -> None:
     given = with_config(parser, vars(parser.parse_args(arguments)))
     resume, out = given.pop("resume", False), given.pop("out", None)
     start = train_folds if asks_for_folds(given, out, resume) else start_run
-    with chosen_device(given) as device, launched_team(device) as (team, device):
-        print("\n" + start(given, out, device, resume, team).table)
+    with chosen_runner(given, in_team=True) as runner:
+        print("\n" + start(given, out, runner, resume).table)

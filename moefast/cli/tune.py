@@ -5,9 +5,10 @@ The same command resumes a study, or joins one that is running.
 
 from collections.abc import Sequence
 
-from moefast.cli.command import chosen_device, command
+from moefast.cli.command import command
 from moefast.cli.config_file import with_config
 from moefast.cli.flags import import_extensions, training_parser
+from moefast.cli.running import chosen_runner
 from moefast.common.checks import check_at_least
 from moefast.runs.names import last_folder
 from moefast.runs.search import Search
@@ -21,7 +22,7 @@ def main(arguments: Sequence[str] | None) -> None:
     given = with_config(parser, vars(parser.parse_args(arguments)))
     trials, out, _ = given.pop("trials", 10), given.pop("out", None), given.pop("resume", None)
     check_at_least(1, trials=trials)
-    with chosen_device(given) as device:
-        search = Search(out or last_folder(given, "-study"), given, device)
+    with chosen_runner(given) as runner:
+        search = Search(out or last_folder(given, "-study"), given, runner)
         search.work(trials)
     print("\n" + search.summary())

@@ -26,6 +26,14 @@ def check_at_least(minimum: float, **values: float) -> None:
             raise ValueError(f"{name} must be a finite number of at least {minimum}, got {value}")
 
 
+def usable_device(name: str | torch.device) -> torch.device:
+    """With its number, if it is a GPU."""
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"cannot use --device {name}: {str(error).splitlines()[0]}") from error
+
+
 def check_shape(name: str, tensor: Tensor, *shapes: tuple[int | str, ...]) -> None:
     """Require one of `shapes`, in which a string stands for any size."""
     if not isinstance(tensor, Tensor):

@@ -1,6 +1,7 @@
 """A seed's checkpoints and history. A checkpoint is tensors and a JSON header in one file."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -70,6 +71,7 @@ class Checkpoint(NamedTuple):
 class SeedFolder:
     def __init__(self, run_folder: Path, seed: int) -> None:
         self.path = run_folder / f"seed-{seed}"
+        self.history_path = self.path / "history.json"
 
     def checkpoint(self, name: str) -> Path:
         return self.path / f"{name}.safetensors"
@@ -85,8 +87,11 @@ class SeedFolder:
                 "--resume"
             )
 
-    def train(self, trainer: Trainer, blueprint: Blueprint) -> None:
-        """Go on from the latest checkpoint. The team's leader reads it, and saves each epoch."""
+    def train(
+        self, trainer: Trainer, blueprint: Blueprint, saved: Callable[[], None] | None = None
+    ) -> None:
+        """Go on from the latest checkpoint. The team's leader reads it, saves each epoch, and then
+        calls `saved`."""
         team, latest = trainer.team, self.checkpoint("latest")
         if team.from_leader(latest.exists):
             team.from_leader(lambda: read_checkpoint(latest)).restore(trainer)
@@ -102,6 +107,9 @@ class SeedFolder:
                 nonlocal flushing
                 flushing.result()
                 flushing = pool.submit(self._staged_epoch(blueprint, trainer).close)
+                if saved:
+                    flushing.result()
+                    saved()
 
             trainer.run(after_epoch=save)
             flushing.result()
@@ -128,10 +136,13 @@ class SeedFolder:
             return staged.pop_all()
 
     def _write_history(self, history: metrics.History) -> None:
-        HISTORY.write(self.path / "history.json", epochs=history)
+        HISTORY.write(self.history_path, epochs=history)
 
     def read_history(self) -> metrics.History:
-        return HISTORY.read(self.path / "history.json")["epochs"]
+        return HISTORY.read(self.history_path)["epochs"]
+
+    def count_epochs(self) -> int:
+        return len(self.read_history()) if self.history_path.exists() else 0
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

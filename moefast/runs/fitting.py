@@ -18,6 +18,7 @@ from moefast.runs.config import normalised
 from moefast.runs.folds import fold_folders, train_folds
 from moefast.runs.inference import Run, load_run
 from moefast.runs.run import Outcome, start_run
+from moefast.runs.runner import OnEpoch, opened_runner, runner_options
 
 
 def fit(
@@ -28,6 +29,7 @@ def fit(
     split: str | os.PathLike[str] | Sequence[Any] | Mapping[str, Any] | None = None,
     device: str | torch.device = "cpu",
     resume: bool = False,
+    on_epoch: OnEpoch | None = None,
     **options: Any,
 ) -> Run:
     """Train on your own graphs, as `moefast train --data` does.
@@ -40,7 +42,9 @@ def fit(
         out: the run folder, by default runs/graphs-N.
         split: what --split takes, such as "scaffold", a column or a file; a value for each
             row; or the rows of each part, as in `{"train": rows, "valid": rows, "test": rows}`.
-        **options: the command's other flags, such as `epochs=10` or `seeds=[0, 1]`.
+        on_epoch: called with each epoch's record in history.json, and its `seed` and `folder`, once
+            the epoch is saved.
+        **options: the command's other flags, such as `epochs=10`, `seeds=[0, 1]` or `quiet=True`.
 
     Example:
         >>> import torch
@@ -53,7 +57,7 @@ def fit(
         >>> run.predict(graphs[:3]).probabilities.shape
         torch.Size([3, 2])
     """
-    outcome = _train(start_run, graphs, y, out, split, device, resume, options)
+    outcome = _train(start_run, graphs, y, out, split, device, resume, on_epoch, options)
     return load_run(outcome.folder, device)
 
 
@@ -66,6 +70,7 @@ def cross_validate(
     split: str | os.PathLike[str] | Sequence[Any] | None = None,
     device: str | torch.device = "cpu",
     resume: bool = False,
+    on_epoch: OnEpoch | None = None,
     **options: Any,
 ) -> list[Run]:
     """As `fit`, with a run for each fold. Together their test splits hold every row once.
@@ -87,7 +92,8 @@ def cross_validate(
     """
     if options.get("fold") is not None:
         raise ValueError("cross_validate trains all folds: for one, pass folds and fold to fit")
-    outcome = _train(train_folds, graphs, y, out, split, device, resume, options | {"folds": folds})
+    options["folds"] = folds
+    outcome = _train(train_folds, graphs, y, out, split, device, resume, on_epoch, options)
     return [load_run(folder, device) for folder in fold_folders(outcome.folder)]
 
 
@@ -99,8 +105,22 @@ def _train(
     split: Any,
     device: str | torch.device,
     resume: bool,
+    on_epoch: OnEpoch | None,
     options: dict[str, Any],
 ) -> Outcome:
+    folder = None if out is None else Path(out).expanduser()
+    with opened_runner(device, on_epoch=on_epoch, **runner_options(options)) as runner:
+        given, records = _options_and_records(graphs, y, split, options)
+        # Training seeds PyTorch's generators, which are the caller's.
+        with torch.random.fork_rng([runner.device] if runner.device.type == "cuda" else []):
+            outcome = start(given, folder, runner, resume, records)
+        logger.info("\n" + outcome.table)
+    return outcome
+
+
+def _options_and_records(
+    graphs: Any, y: Any, split: Any, options: dict[str, Any]
+) -> tuple[dict[str, Any], Records | Dataset | None]:
     if isinstance(y, str):
         options, y = options | {"target": y}, None
     split = os.fspath(split) if isinstance(split, os.PathLike) else split
@@ -113,14 +133,7 @@ def _train(
     if not from_files or y is not None or listed is not None:
         given["data"] = IN_MEMORY
         records = _read(graphs, y, listed, edges, normalised(given))
-
-    folder = None if out is None else Path(out).expanduser()
-    device = torch.empty(0, device=device).device
-    # Training seeds PyTorch's generators, which are the caller's.
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        outcome = start(given, folder, device, resume, records=records)
-    logger.info("\n" + outcome.table)
-    return outcome
+    return given, records
 
 
 def _read(graphs: Any, y: Any, split: Any, edges: Any, given: dict[str, Any]) -> Records | Dataset:

@@ -1,10 +1,9 @@
 """Cross-validation: a folder with an ordinary run for each fold."""
 
+from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 from typing import Any, NamedTuple
-
-import torch
 
 from moefast.common.log import logger
 from moefast.data.formats.records import Records
@@ -15,6 +14,7 @@ from moefast.runs.names import last_folder, new_folder
 from moefast.runs.report import text_table
 from moefast.runs.resuming import amended, resumed_options
 from moefast.runs.run import Outcome, checked_job, claimed, start_run
+from moefast.runs.runner import Runner
 from moefast.training.scoring import TITLES, format_scores
 from moefast.training.team import Team
 
@@ -25,8 +25,8 @@ class Fold(NamedTuple):
     folder: Path
     options: dict[str, Any]
 
-    def __call__(self, device: torch.device, team: Team = Team()) -> Outcome:
-        return start_run(self.options, self.folder, device, resume=True, team=team)
+    def __call__(self, runner: Runner) -> Outcome:
+        return start_run(self.options, self.folder, runner, resume=True)
 
 
 def asks_for_folds(given: dict[str, Any], out: Path | None, resume: bool) -> bool:
@@ -44,22 +44,22 @@ def asks_for_folds(given: dict[str, Any], out: Path | None, resume: bool) -> boo
 def train_folds(
     given: dict[str, Any],
     out: Path | None,
-    device: torch.device,
+    runner: Runner,
     resume: bool,
-    team: Team = Team(),
     records: Records | Dataset | None = None,
 ) -> Outcome:
-    folder, folds = team.from_leader(lambda: plan_folds(given, out, device, resume, records))
+    team, alone = runner.team, replace(runner, team=Team())
+    folder, folds = team.from_leader(lambda: plan_folds(given, out, alone, resume, records))
     for number, fold in enumerate(folds):
         logger.info(f"\nfold {number} of {len(folds)}")
-        fold(device, team)
+        fold(runner)
     return Outcome(folder, team.from_leader(lambda: folds_table(folder)))
 
 
 def plan_folds(
     given: dict[str, Any],
     out: Path | None,
-    device: torch.device,
+    runner: Runner,
     resume: bool,
     records: Records | Dataset | None = None,
 ) -> tuple[Path, list[Fold]]:
@@ -75,7 +75,7 @@ def plan_folds(
         goes_on = resume and place is not None
         try:
             asked = resumed_options(place, own) if place and goes_on else own
-            job = checked_job(asked, place if goes_on else None, device, records=records)
+            job = checked_job(asked, place if goes_on else None, runner, records)
         except ValueError as error:
             if number:
                 raise ValueError(f"in fold {number}, {error}") from error

@@ -5,7 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from filelock import FileLock
 
 from moefast.models import METHODS, UnfitMethod
@@ -14,22 +13,23 @@ from moefast.runs.config import NEUTRAL, RunConfig
 from moefast.runs.folder import dataset_of_run, has_trained, require_config, require_same_data
 from moefast.runs.resuming import resumed_options
 from moefast.runs.run import FolderInUse, Job, start_run
+from moefast.runs.runner import Runner
 from moefast.runs.search import Search
 from moefast.runs.search_space import SPACES
 
 
-def train_grid(cells: dict[Path, Cell], trials: int, device: torch.device) -> list[Path]:
+def train_grid(cells: dict[Path, Cell], trials: int, runner: Runner) -> list[Path]:
     """Start or resume every run, after `trials` of tuning, and return their folders."""
     for folder, cell in cells.items():
         _require_no_leftovers(folder, cell, trials)
     if len(cells) > 1:
-        _check_against_data(cells, device)
+        _check_against_data(cells, runner)
     for folder, cell in cells.items():
         try:
             tunes = trials and METHODS[cell.options["method"]].descends
-            tuned = _tuned(cell.options, folder, trials, device) if tunes else {}
+            tuned = _tuned(cell.options, folder, trials, runner) if tunes else {}
             cell.write_labels(folder)
-            start_run(cell.options | tuned, folder, device, resume=True)
+            start_run(cell.options | tuned, folder, runner, resume=True)
         except (UnfitMethod, FolderInUse, FloatingPointError) as error:
             warnings.warn(f"{folder} is passed over: {error}", stacklevel=2)
     return [folder for folder in cells if (folder / "config.json").exists()]
@@ -48,7 +48,7 @@ def _require_no_leftovers(folder: Path, cell: Cell, trials: int) -> None:
             )
 
 
-def _check_against_data(cells: dict[Path, Cell], device: torch.device) -> None:
+def _check_against_data(cells: dict[Path, Cell], runner: Runner) -> None:
     """Refuse now what would otherwise end the comparison after hours, and without a table."""
     data = None
     for folder, cell in cells.items():
@@ -58,13 +58,13 @@ def _check_against_data(cells: dict[Path, Cell], device: torch.device) -> None:
             if (wanted := RunConfig.from_options(options).data) != data:
                 data, dataset = wanted, dataset_of_run(wanted, folder)
             require_same_data(folder, dataset)
-            Job(RunConfig.from_options(options, dataset), dataset, device)
+            Job(RunConfig.from_options(options, dataset), dataset, runner)
 
 
-def _tuned(options: dict[str, Any], run: Path, trials: int, device: torch.device) -> dict[str, Any]:
+def _tuned(options: dict[str, Any], run: Path, trials: int, runner: Runner) -> dict[str, Any]:
     """The best settings of a search on the first seed."""
     folder = run.with_name(f"{run.name}-study")
-    search = Search(folder, options | {"seeds": options.get("seeds", [0])[:1]}, device)
+    search = Search(folder, options | {"seeds": options.get("seeds", [0])[:1]}, runner)
     with FileLock(folder / ".comparison.lock"):  # the best is known only when all have ended
         search.work(trials)
     if all(trial.value is None for trial in search.trials()):

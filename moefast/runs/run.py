@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -29,12 +29,13 @@ from moefast.runs.memory import check_memory
 from moefast.runs.names import last_folder, new_folder
 from moefast.runs.report import closing_table
 from moefast.runs.resuming import resumed_options
+from moefast.runs.runner import Runner
 from moefast.runs.safe_route import choose_route, with_safe_route
+from moefast.runs.watch import Watch
 from moefast.training import metrics
 from moefast.training.loop import Trainer
 from moefast.training.scoring import Scorer, metrics_of
 from moefast.training.step import precisions_of
-from moefast.training.team import Team
 
 
 class FolderInUse(RuntimeError):
@@ -49,19 +50,18 @@ class Outcome(NamedTuple):
 def start_run(
     given: dict[str, Any],
     out: Path | None,
-    device: torch.device,
+    runner: Runner,
     resume: bool,
-    team: Team = Team(),
     records: Records | Dataset | None = None,
 ) -> Outcome:
     """Check the options, load the data, resolve the defaults by it, and train."""
-    options = given
+    options, team = given, runner.team
     if resume:
         out = last = out or team.from_leader(lambda: last_folder(given))
         options = team.from_leader(lambda: resumed_options(last, given))
     elif out and team.is_leader:
         run_folder.require_unused(out)
-    job = checked_job(options, out if resume else None, device, team, records)
+    job = checked_job(options, out if resume else None, runner, records)
     folder = out or team.from_leader(lambda: new_folder(given))
     try:
         return Outcome(folder, closing_table(job.train(folder, resume), job.scorer.metric))
@@ -74,16 +74,15 @@ def start_run(
 def checked_job(
     options: dict[str, Any],
     resumed: Path | None,
-    device: torch.device,
-    team: Team = Team(),
+    runner: Runner,
     records: Records | Dataset | None = None,
 ) -> "Job":
     level = None if records is None else level_of(records.inputs)
     data = RunConfig.from_options(options, level=level).data  # ahead of the slow work
     dataset = run_folder.dataset_of_run(data, resumed, records)
-    if len(set(team.gather(dataset.source))) > 1:
+    if len(set(runner.team.gather(dataset.source))) > 1:
         raise ValueError("the processes have different data")
-    return Job(RunConfig.from_options(options, dataset), dataset, device, team)
+    return Job(RunConfig.from_options(options, dataset), dataset, runner)
 
 
 @contextmanager
@@ -99,10 +98,9 @@ def claimed(folder: Path) -> Iterator[None]:
 class Job:
     """A run that has been checked against its data and device, and has written nothing yet."""
 
-    def __init__(
-        self, config: RunConfig, dataset: Dataset, device: torch.device, team: Team = Team()
-    ) -> None:
-        self.config, self.dataset, self.device, self.team = config, dataset, device, team
+    def __init__(self, config: RunConfig, dataset: Dataset, runner: Runner) -> None:
+        self.config, self.dataset, self.runner = config, dataset, runner
+        self.device, self.team = device, team = runner.device, runner.team
         backend_for(torch.empty(0, device=device))  # refuses a request that cannot be met
         training, size = config.training, config.training.batch_size
         if training.precision not in precisions_of(device):
@@ -145,8 +143,11 @@ class Job:
                 files = SeedFolder(folder, seed)
                 if seed in runs and team.from_leader(files.has_only_its_result):
                     continue
-                train, device = partial(self._train_seed, files, seed), self.loader.graphs.x.device
-                history = with_safe_route(train, device) if team.size == 1 else train()
+                with closing(Watch(folder, seed, metric, self.runner)) as watch:
+                    train = partial(self._train_seed, files, seed, watch)
+                    device = self.loader.graphs.x.device
+                    history = with_safe_route(train, device) if team.size == 1 else train()
+                    watch.update()
                 runs[seed] = metrics.summarise(seed, history, metric)
                 if team.is_leader:
                     run_folder.METRICS.write(
@@ -157,9 +158,10 @@ class Job:
                     )
         return list(runs.values())
 
-    def _train_seed(self, files: SeedFolder, seed: int) -> metrics.History:
+    def _train_seed(self, files: SeedFolder, seed: int, watch: Watch) -> metrics.History:
         parts = self.loader, self.splits, self.config.training, seed, self.scorer, self.team
-        files.train(trainer := Trainer(self.blueprint.build, *parts), self.blueprint)
+        saved = watch.update if watch.is_wanted else None
+        files.train(trainer := Trainer(self.blueprint.build, *parts), self.blueprint, saved)
         return trainer.history
 
     @contextmanager

@@ -7,7 +7,6 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-import torch
 from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from moefast.common.log import logger
@@ -20,6 +19,7 @@ from moefast.runs.folder import description, open_dataset
 from moefast.runs.report import text_table
 from moefast.runs.resuming import require_agreement
 from moefast.runs.run import Job
+from moefast.runs.runner import Runner
 from moefast.runs.search_space import distributions, open_space, untried_settings
 from moefast.training.measures import METRICS
 from moefast.training.scoring import TITLES, format_scores
@@ -31,10 +31,10 @@ class Search:
     """A trial is a run folder. The process that trains it holds its lock, so a trial that is
     marked as running, but whose lock is free, was killed and can be taken over."""
 
-    def __init__(self, folder: Path, given: dict[str, Any], device: torch.device) -> None:
+    def __init__(self, folder: Path, given: dict[str, Any], runner: Runner) -> None:
         self.optuna = optional_import("optuna", "tune")
         self.optuna.logging.set_verbosity(self.optuna.logging.WARNING)
-        self.folder, self.device, given = folder, device, normalised(given)
+        self.folder, self.runner, given = folder, runner, normalised(given)
         self.options = self._joined_options(given)
         # A study of release 0.1 goes on with the defaults that it had, so that its trials compare.
         path = folder / "study.json"
@@ -105,7 +105,7 @@ class Search:
     def _job(self, settings: dict[str, Any]) -> Job:
         options = self.options | settings | {"test_every_epoch": False}
         config = RunConfig.from_options(options, self.dataset, newer_defaults=self.newer_defaults)
-        return Job(config, self.dataset, self.device)
+        return Job(config, self.dataset, self.runner)
 
     def _next_trial(self, most: int) -> tuple[Any, AcquireReturnProxy] | None:
         """A trial that was killed, or else a new one, with its lock held."""

@@ -69,6 +69,7 @@ class Trainer:
         with closing(Progress(self.seed, self.history, epochs, metric, visible)) as progress:
             for epoch in range(len(self.history), epochs):
                 if metrics.has_stalled(self.history, self.config.stop_after, metric):
+                    progress.stop_early(self.config.stop_after)
                     break
                 self.history.append(self._run_epoch(epoch, progress))
                 if self.best and "val" in metrics.splits_at_their_best(self.history, metric):

@@ -1,8 +1,12 @@
-"""A progress bar on a terminal, and one line an epoch anywhere."""
+"""A bar on a terminal, and one line an epoch; in a notebook, one line a seed that changes."""
+
+import time
+from uuid import uuid4
 
 from tqdm import tqdm
 
-from moefast.common.log import logger
+from moefast.common.log import hides_bars, logger
+from moefast.common.notebook import in_notebook
 from moefast.training.measures import METRICS
 from moefast.training.metrics import CHOOSING_SPLITS, History
 from moefast.training.scoring import format_scores
@@ -13,8 +17,14 @@ class Progress:
         self, seed: int, history: History, epochs: int, metric: str, visible: bool
     ) -> None:
         self.seed, self.history, self.epochs, self.metric = seed, history, epochs, metric
+        self.key, self.steps, self.shown_at = uuid4().hex, 0, time.monotonic()
+        self.text, self.redraws = f"seed {seed}  epoch 0/{epochs}", visible and in_notebook()
         if history:
-            logger.info(f"seed {seed}: resuming after epoch {len(history)} of {epochs}")
+            self._show(
+                f"seed {seed}: resuming after epoch {len(history)} of {epochs}", len(history)
+            )
+        elif self.redraws:
+            self._show(self.text, 0)
         self.bar = tqdm(
             desc=f"seed {seed}",
             total=epochs,
@@ -22,7 +32,7 @@ class Progress:
             bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
             smoothing=0,  # the plain average, so that the time left includes evaluation
             leave=False,
-            disable=None if visible else True,
+            disable=hides_bars() if visible else True,
         )
 
     def close(self) -> None:
@@ -30,6 +40,15 @@ class Progress:
 
     def end_step(self, steps: int) -> None:
         self.bar.update(min(1 / steps, self.epochs - self.bar.n))
+        self.steps += 1
+        if self.redraws and time.monotonic() - self.shown_at > 1:
+            self._show(self.text, len(self.history) + self.steps / steps)
+
+    def stop_early(self, patience: int) -> None:
+        reason = f"val has not gained in {patience} epochs"
+        self._show(
+            f"seed {self.seed}  stops after epoch {len(self.history)}: {reason}", self.epochs
+        )
 
     def end_epoch(self) -> None:
         record = self.history[-1]
@@ -42,4 +61,9 @@ class Progress:
             *(f"{name} {format_scores(self.metric, [x])}{unit}" for name, x in scores.items()),
             f"{tqdm.format_interval(seconds * (self.epochs - record['epoch']))} left",
         ]
-        logger.info("  ".join([*parts, record["stage"]]).rstrip())
+        self.steps = 0
+        self._show("  ".join([*parts, record["stage"]]).rstrip(), record["epoch"])
+
+    def _show(self, text: str, epochs_done: float) -> None:
+        self.text, self.shown_at = text, time.monotonic()
+        logger.info(text, extra={"line": (self.key, epochs_done / self.epochs)})

@@ -10,6 +10,7 @@ import torch
 from moefast import cross_validate, fit, load_run, predict, train
 from moefast.data.user.sources import read_records
 from moefast.runs.folds import plan_folds
+from moefast.runs.runner import Runner
 from moefast.runs.trained import TrainedRun
 from tests.data.own import config_of
 from tests.helpers import random_graphs
@@ -72,8 +73,10 @@ def test_a_pickled_fold_trains_without_the_graphs_that_were_in_memory(tmp_path):
     graphs = random_graphs(3, sizes=[4] * 30)
     runs = cross_validate(graphs, folds=3, out=tmp_path / "whole", **SMALL)
     given = SMALL | {"data": "<graphs>", "folds": 3}
-    _, folds = plan_folds(given, tmp_path / "cv", CPU, False, read_records(graphs, config_of()))
-    pickle.loads(pickle.dumps(folds[2]))(CPU)
+    _, folds = plan_folds(
+        given, tmp_path / "cv", Runner(CPU), False, read_records(graphs, config_of())
+    )
+    pickle.loads(pickle.dumps(folds[2]))(Runner(CPU))
     assert_same_run(tmp_path / "cv/fold-2", runs[2].folder)
     assert train.main(["--resume", "--out", str(tmp_path / "cv")]) == 0
     assert_same_run(tmp_path / "cv/fold-0", runs[0].folder)

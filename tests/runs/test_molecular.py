@@ -16,6 +16,7 @@ from moefast.models.baselines import forest
 from moefast.models.graph_encoder import GraphEncoder
 from moefast.runs.config import RunConfig
 from moefast.runs.folder import open_dataset
+from moefast.runs.runner import Runner
 from moefast.runs.search import Search
 from moefast.transforms import IDENTITY
 from tests.molecules import ROWS, write_table
@@ -112,7 +113,9 @@ def test_a_study_from_before_the_recipe_goes_on_without_it(table, tmp_path):
     pytest.importorskip("optuna", reason="needs the extra `tune`")
 
     def recipe():
-        search = Search(tmp_path / "s", {"data": table, "target": "label"}, torch.device("cpu"))
+        search = Search(
+            tmp_path / "s", {"data": table, "target": "label"}, Runner(torch.device("cpu"))
+        )
         return search._job({}).config.model.recipe
 
     assert recipe() == recipe() == "molecular"

@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from moefast.runs.run import Job
+from moefast.runs.runner import Runner
 from moefast.runs.search import Search
 from moefast.tune import main
 from tests.runs.test_run import assert_refused
 
 optuna = pytest.importorskip("optuna", reason="needs the extra `tune`")
 
-CPU = torch.device("cpu")
+CPU = Runner(torch.device("cpu"))
 FLAGS = (
     "--dataset motif --num-graphs 60 --hidden-channels 4 --num-experts 2 --epochs 2 --gate-epochs 0"
 )

@@ -7,6 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from moefast.common.log import hides_bars
 from moefast.common.optional import optional_import
 from moefast.common.storage import replacing
 from moefast.data.benchmarks.pinned import fetch
@@ -80,7 +81,7 @@ def parse_trees(parser: Any, texts: Sequence[str]) -> Iterator[tuple[list[str], 
         return document(parser.vocab, words, sent_starts=[i == 0 for i in range(len(words))])
 
     parsed = parser.pipe(map(one_sentence, texts))
-    for tokens in tqdm(parsed, "parsing", len(texts), leave=False, disable=None):
+    for tokens in tqdm(parsed, "parsing", len(texts), leave=False, disable=hides_bars()):
         root = next(token.i for token in tokens if token.head.i == token.i)
         heads = [root if token.head.i == token.i else token.head.i for token in tokens]
         heads[root] = -1

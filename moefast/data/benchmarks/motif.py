@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from moefast.common.log import hides_bars
 from moefast.data.graphs import Built, Graphs, check_sizes, offsets
 from moefast.data.splits import carve
 
@@ -148,7 +149,8 @@ def _build(
     num_graphs, pool = len(env_id), int((env_id < 3).sum())
     held_out = (num_graphs - pool) // 2
     base_sizes, edge_lists = [], []
-    for i in tqdm(range(num_graphs), "generating Motif", unit="graph", leave=False, disable=None):
+    hidden = hides_bars()
+    for i in tqdm(range(num_graphs), "generating Motif", unit="graph", leave=False, disable=hidden):
         base = bases[i](int(width[i]))
         base_sizes.append(base.num_nodes)
         edge_lists.append(motif_graph(base, motif[i], rng))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from moefast.common.log import hides_bars
 from moefast.common.optional import optional_import
 from moefast.data.formats.text_file import read_text
 from moefast.data.graphs import Graphs, offsets
@@ -90,7 +91,8 @@ def embed(sentences: Sequence[list[str]]) -> Tensor:
     ptr = offsets([len(tokens) for tokens in sentences]).tolist()
     features = torch.zeros(ptr[-1], encoder.config.hidden_size)
     by_length = sorted(range(len(sentences)), key=lengths.__getitem__)  # to pad little
-    with tqdm(total=sum(lengths), desc="BERT features", unit="piece", mininterval=1) as progress:
+    bar: dict[str, Any] = {"desc": "BERT features", "unit": "piece", "mininterval": 1}
+    with tqdm(total=sum(lengths), disable=bool(hides_bars()), **bar) as progress:
         for start in range(0, len(by_length), SENTENCES_PER_BATCH):
             chosen = by_length[start : start + SENTENCES_PER_BATCH]
             ids = [pieces["input_ids"][i] for i in chosen]

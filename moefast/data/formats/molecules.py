@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
+from moefast.common.log import hides_bars
 from moefast.common.optional import optional_import
 from moefast.data.graphs import Graphs, offsets
 from moefast.data.schema import Coding
@@ -116,7 +117,7 @@ def in_parts(work: Callable[[Any], Any], smiles: Sequence[str], title: str) -> I
         multiprocessing_context="fork" if fork else None,
         generator=torch.Generator(),  # or it would draw from the caller's
     )
-    return tqdm(results, title, leave=False, disable=None, delay=2)
+    return tqdm(results, title, leave=False, disable=hides_bars(), delay=2)
 
 
 def featurise(
