@@ -14,12 +14,14 @@ from moefast.data.graphs import Dataset
 from moefast.data.registered import OWN_DATASETS, as_data, dataset_name
 from moefast.data.schema import level_of
 from moefast.models import DEFAULT_METHODS, METHODS, check_fit
+from moefast.runs.inherited import inherited_options
 from moefast.runs.molecular import molecular_defaults
 from moefast.runs.presets import preset_of
 from moefast.training.config import TrainConfig
 from moefast.training.scoring import Scorer
 
 LOCATIONS = ("data", "edges", "good_root")  # the options that are paths
+LENGTH = ("epochs", "stop_after")  # the options that resuming may raise
 NEUTRAL = ("test_every_epoch",)  # the options that change no reported number
 
 
@@ -42,7 +44,7 @@ class RunConfig:
     ) -> "RunConfig":
         """Resolve every option. The first of these that has a value for it wins:
 
-        1. `given`: the flags, or the arguments of `fit`
+        1. `given`: the flags, or the arguments of `fit`; then the model's options of their `init`
         2. for users' own molecules, the `molecular` defaults, and otherwise the preset of the
            method for this dataset
         3. the data: the kind of graphs (`Method.input_defaults`), the labels (`metric` and
@@ -56,7 +58,9 @@ class RunConfig:
         load_installed()
         given = normalised(given)
         level = dataset.schema.level if dataset else level or _level(given)
-        method = given.setdefault("method", DEFAULT_METHODS[level or "graph"])
+        inherited = inherited_options(given) if dataset or "method" not in given else {}
+        method = inherited.get("method", DEFAULT_METHODS[level or "graph"])
+        method = given.setdefault("method", method)
         check_choice("method", method, METHODS)
         if dataset is not None:
             schema = dataset.schema
@@ -70,14 +74,14 @@ class RunConfig:
             check_choice("option", name, known)
         edge_channels = dataset.schema.edges.channels if dataset else None
         values = METHODS[method].input_defaults(level, edge_channels)
-        values |= preset_of(given, level, is_new=dataset is not None and newer_defaults)
+        values |= preset_of(inherited | given, level, is_new=dataset is not None and newer_defaults)
         if dataset is not None and newer_defaults:
-            values |= molecular_defaults(given, dataset)
+            values |= molecular_defaults(inherited | given, dataset)
         if given.get("average_epochs") and values.get("refresh_batches") == 0:
             del values["refresh_batches"]  # averaged weights need statistics of their own
         if (own := dataset_name(given.get("data"))) in OWN_DATASETS:
             values |= normalised(OWN_DATASETS[own].options)
-        values |= given
+        values |= inherited | given
         if dataset is not None:
             values = _label_defaults(values, dataset) | values
             values = METHODS[method].implied_options(values, dataset) | values
@@ -108,6 +112,9 @@ def normalised(given: dict[str, Any]) -> dict[str, Any]:
     for name in LOCATIONS:
         if given.get(name, IN_MEMORY) != IN_MEMORY and not dataset_name(given[name]):
             given[name] = str(Path(given[name]).expanduser().resolve())
+    if "init" in given:  # a folder, or a run
+        folder = getattr(given["init"], "folder", given["init"])
+        given["init"] = str(Path(folder).expanduser().resolve())
     if str(given.get("shift")).upper() in SHIFTS:
         given["shift"] = given["shift"].upper()
     for name in given.keys() & {"transforms", "pairs"}:

@@ -22,11 +22,11 @@ from moefast.data.schema import REVISION, Schema
 from moefast.data.splits import SPLITS
 from moefast.data.user.dataset import EarlierRun, own_dataset
 from moefast.data.user.sources import read_records
-from moefast.runs.config import LOCATIONS, RunConfig
+from moefast.runs.config import LENGTH, LOCATIONS, RunConfig, normalised
 from moefast.runs.extensions import modules_of, require_registered
+from moefast.runs.inherited import CONFIG
 
-CONFIG, METRICS = JsonFormat("run config", 1), JsonFormat("run metrics", 1)
-FOLDS = JsonFormat("folds", 1)
+METRICS, FOLDS = JsonFormat("run metrics", 1), JsonFormat("folds", 1)
 GRAPHS_FILE = "graphs.safetensors"
 
 
@@ -64,12 +64,17 @@ def write_config(folder: Path, config: RunConfig, dataset: Dataset, copy_data: b
         copy.unlink(missing_ok=True)
     if copy_data and config.data.data and (is_new or not copy.exists()):
         write_built(copy, dataset.graphs, dataset.splits)
+    given = config.given if is_new else (stored or {}).get("given", config.given)
+    length = {name: getattr(config.training, name) for name in LENGTH}
+    if stored and not is_new and length != {name: stored["options"].get(name) for name in LENGTH}:
+        (folder / "metrics.json").unlink(missing_ok=True)  # no seed is finished any more
+        given = normalised(given | length)
     ROWS.write(folder / "rows.json", splits=_listed_rows(dataset))
     modules = modules_of(config.options())
     CONFIG.write(
         folder / "config.json",
         options=config.options(),
-        given=config.given if is_new else (stored or {}).get("given", config.given),
+        given=given,
         modules=({} if is_new else (stored or {}).get("modules", {})) | modules,
         data=description(dataset),
         outline=_outline(dataset),

@@ -22,6 +22,7 @@ def train_grid(cells: dict[Path, Cell], trials: int, runner: Runner) -> list[Pat
     """Start or resume every run, after `trials` of tuning, and return their folders."""
     for folder, cell in cells.items():
         _require_no_leftovers(folder, cell, trials)
+        resumed_options(folder, cell.options, may_lengthen=False)  # a table holds whole runs
     if len(cells) > 1:
         _check_against_data(cells, runner)
     for folder, cell in cells.items():

@@ -11,11 +11,14 @@ from moefast.models import METHODS
 from moefast.runs.config import LOCATIONS, NEUTRAL, RunConfig, normalised, option_names
 from moefast.runs.extensions import require_registered
 from moefast.runs.folder import has_trained, read_config, read_folds
+from moefast.runs.lengthening import lengthened
 from moefast.runs.presets import preset_of
 
 
-def resumed_options(folder: Path, given: dict[str, Any]) -> dict[str, Any]:
-    """The folder's options. `given` may add seeds, and change anything until an epoch has ended."""
+def resumed_options(
+    folder: Path, given: dict[str, Any], may_lengthen: bool = True
+) -> dict[str, Any]:
+    """The folder's options. `given` may add seeds or epochs; before an epoch, anything."""
     if (stored := read_config(folder)) is None:
         if read_folds(folder) and has_trained(folder):
             raise ValueError(
@@ -33,6 +36,8 @@ def resumed_options(folder: Path, given: dict[str, Any]) -> dict[str, Any]:
         preset, known = preset_of(before | asked, level), option_names(before["method"])
         asked = {name: value for name, value in preset.items() if name in known} | asked
         del asked["preset"]
+    if may_lengthen:
+        before = lengthened(folder, before, asked)
     require_agreement(f"resume {folder}", asked, before)
     return before | asked | {"seeds": seeds}
 

@@ -24,7 +24,8 @@ from moefast.models import check_graph_inputs
 from moefast.ops.backend import Backend, backend_for
 from moefast.runs import folder as run_folder
 from moefast.runs.checkpoints import Blueprint, SeedFolder
-from moefast.runs.config import RunConfig
+from moefast.runs.config import RunConfig, normalised
+from moefast.runs.fine_tuning import Transfer
 from moefast.runs.memory import check_memory
 from moefast.runs.names import last_folder, new_folder
 from moefast.runs.report import closing_table
@@ -77,6 +78,8 @@ def checked_job(
     runner: Runner,
     records: Records | Dataset | None = None,
 ) -> "Job":
+    if options.get("init") and not (resumed and run_folder.has_trained(resumed)):
+        run_folder.require_config(Path(normalised(options)["init"]))
     level = None if records is None else level_of(records.inputs)
     data = RunConfig.from_options(options, level=level).data  # ahead of the slow work
     dataset = run_folder.dataset_of_run(data, resumed, records)
@@ -117,6 +120,8 @@ class Job:
         self.blueprint = _blueprint(config, dataset)
         with torch.device("meta"):
             model = self.blueprint.build()  # refuses what does not fit the data
+        is_there = training.init and Path(training.init).exists()  # resuming may do without
+        self.transfer = Transfer(config, self.blueprint, dataset) if is_there else None
         self.loader, rows = Loader(dataset.graphs, device), self.splits["train"]
         self.loader.check_batches(rows, size // team.size, training.balance)
         nodes = self.loader.sizes[:, 0].double()
@@ -160,8 +165,13 @@ class Job:
 
     def _train_seed(self, files: SeedFolder, seed: int, watch: Watch) -> metrics.History:
         parts = self.loader, self.splits, self.config.training, seed, self.scorer, self.team
+        build, init = self.blueprint.build, self.config.training.init
+        if init and not self.team.from_leader(files.checkpoint("latest").exists):
+            if self.transfer is None:
+                raise FileNotFoundError(f"seed {seed} starts from {init}, which is gone")
+            build = partial(self.transfer.build, seed)
         saved = watch.update if watch.is_wanted else None
-        files.train(trainer := Trainer(self.blueprint.build, *parts), self.blueprint, saved)
+        files.train(trainer := Trainer(build, *parts), self.blueprint, saved)
         return trainer.history
 
     @contextmanager
@@ -193,6 +203,8 @@ class Job:
         task = f"{targets.task} of {listed(targets.names)}{classes}"
         logger.info(f"task: {task}, scored by {training.metric}{balance}")
         logger.info(f"method: {self.config.method}")
+        if self.transfer:
+            logger.info(f"starts from: {self.transfer.summary}")
         processes = f", {self.team.size} processes" if self.team.size > 1 else ""
         threads = f"{torch.get_num_threads()} threads{processes}"
         logger.info(f"back end: {self.backend} on {self.device}, {threads}")

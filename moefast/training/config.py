@@ -51,6 +51,7 @@ class TrainConfig:
     finish_from_best: bool = option(
         False, "start --gate-epochs from the best model on val, and keep the last of them"
     )
+    init: str = option(None, "fine-tune: start from this run's model", metavar="RUN")
 
     def __post_init__(self) -> None:
         check_options(self)

@@ -64,14 +64,15 @@ class Trainer:
 
     def run(self, after_epoch: Callable[[], None]) -> None:
         """Train the epochs that the history lacks."""
-        epochs = self.lead_epochs + self.model.total_epochs(self.config.epochs)
+        remaining = range(self._next_epoch(), self.model.total_epochs(self.config.epochs))
+        epochs = len(self.history) + len(remaining)
         metric, visible = self.scorer.metric, self.team.is_leader
         with closing(Progress(self.seed, self.history, epochs, metric, visible)) as progress:
-            for epoch in range(len(self.history), epochs):
+            for main_epoch in remaining:
                 if metrics.has_stalled(self.history, self.config.stop_after, metric):
                     progress.stop_early(self.config.stop_after)
                     break
-                self.history.append(self._run_epoch(epoch, progress))
+                self.history.append(self._run_epoch(main_epoch, progress))
                 if self.best and "val" in metrics.splits_at_their_best(self.history, metric):
                     for name, value in self.model.state_dict().items():
                         self.best[name].copy_(value)
@@ -84,11 +85,25 @@ class Trainer:
         sections = {"unaveraged": aside, "best": self.best}
         return {f"{part}/{name}": t for part in sections for name, t in sections[part].items()}
 
-    def _run_epoch(self, epoch: int, progress: Progress) -> dict[str, Any]:
+    def _next_epoch(self) -> int:
+        """From 0 at the first that is scored. The history may be of a run that was shorter, whose
+        closing stage does not count, and comes again at the new end."""
+        stages = [record["stage"] for record in self.history if record["scores"]]
+        if not stages:
+            return min(len(self.history) - self.lead_epochs, 0)
+        epochs = self.config.epochs
+        if self.model.total_epochs(epochs) <= epochs:
+            return len(stages)
+        last_stage = self.model.start_epoch(epochs, epochs)
+        is_closing = [stage == last_stage for stage in stages]
+        done = is_closing.count(False)
+        return done if done < epochs else done + sum(takewhile(bool, reversed(is_closing)))
+
+    def _run_epoch(self, main_epoch: int, progress: Progress) -> dict[str, Any]:
         start = time.perf_counter()
         config, model, splits = self.config, self.model, self.splits
+        epoch = len(self.history)
         self._seed_generators(epoch + 1)
-        main_epoch = epoch - self.lead_epochs
         if self.best and main_epoch == config.epochs:
             model.load_state_dict(self.best)
         stage = model.start_epoch(main_epoch, config.epochs)
