@@ -16,11 +16,12 @@ from moefast.common.checks import (
     check_shape,
 )
 from moefast.common.operands import Activation
+from moefast.data.formats import descriptors, molecules
 from moefast.data.graphs import GraphBatch
 from moefast.nn.gin import Features
 from moefast.ops import mask_stats, pool
 from moefast.ops.activate import activate
-from moefast.ops.plan import GraphPlan, edge_counts, set_real_nodes
+from moefast.ops.plan import GraphPlan, edge_counts, node_graphs, set_real_nodes
 from moefast.ops.readout import readout
 
 POOLINGS = ("mean", "sum", "max")
@@ -94,17 +95,26 @@ def read_batch(
     )
 
 
-def read_graph_attr(batch: Any, channels: int, like: Tensor) -> Tensor:
-    """The batch's inputs for whole graphs, [B, channels]."""
+def read_graph_attr(batch: Any, channels: int, molecule_features: str, like: Tensor) -> Tensor:
+    """The batch's inputs for whole graphs, [B, channels]. Those of molecules can be computed."""
     if (graph_attr := getattr(batch, "graph_attr", None)) is None:
-        raise ValueError(
-            "the model reads molecule features or a table's columns, and the batch has no "
-            "graph_attr: use load_run(...).predict, or train with --molecule-features none"
-        )
+        if channels != descriptors.width(molecule_features):
+            raise ValueError(
+                "the model reads the columns of --features, and the batch has no graph_attr: use "
+                "load_run(...).predict"
+            )
+        return descriptors.describe_molecules(_molecules(batch, like), molecule_features).to(like)
     validated = isinstance(batch, GraphBatch) and batch.validated
     rows = getattr(batch, "num_graphs", 1)
     _check_features("graph_attr", graph_attr, rows, channels, like, not validated)
     return graph_attr
+
+
+def _molecules(batch: Any, like: Tensor) -> list[Any]:
+    inputs = read_batch(batch, molecules.ATOM_CATEGORIES, molecules.BOND_CATEGORIES, like)
+    assert inputs.edge_attr is not None
+    graphs = node_graphs(inputs.plan), inputs.num_graphs
+    return molecules.rebuilt(inputs.x, batch.edge_index, inputs.edge_attr, *graphs)
 
 
 def read_labels(name: str, y: Tensor, logits: Tensor, validated: bool) -> Tensor:

@@ -49,6 +49,7 @@ class Method(nn.Module):
     descends: ClassVar[bool] = True  # whether it learns by gradients, so that `tune` has work
 
     graph_channels = 0  # the inputs for whole graphs that it reads
+    molecule_features = "none"  # the last of those
     graph_encoder: GraphEncoder  # if there are any
 
     # Set by the training loop. `epoch` is negative during `lead_epochs`; `progress` ends at 1.
@@ -132,8 +133,10 @@ class Method(nn.Module):
         """What the inputs for whole graphs add to the pooled vectors, [K, B, H]."""
         if not self.graph_channels:
             return None
-        like = self.graph_encoder.center
-        return self.graph_encoder(read_graph_attr(batch, self.graph_channels, like))
+        return self.graph_encoder(self.graph_inputs(batch, self.graph_encoder.center))
+
+    def graph_inputs(self, batch: Any, like: Tensor) -> Tensor:
+        return read_graph_attr(batch, self.graph_channels, self.molecule_features, like)
 
     def diagnostics(self, out: Any) -> dict[str, Tensor]:
         """Values [B, ...] to report as means over a split's graphs; NaN is left out."""

@@ -32,9 +32,11 @@ class Blueprint(NamedTuple):
         check_choice("method", self.method, METHODS)
         arguments = dict(self.arguments)
         graph_channels = arguments.pop("graph_channels", 0)
+        molecule_features = arguments.pop("molecule_features", "none")
         model = METHODS[self.method](**arguments)
         if graph_channels:
             model.accept_graph_inputs(graph_channels)
+            model.molecule_features = molecule_features
         return model
 
 

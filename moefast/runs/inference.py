@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -158,14 +158,15 @@ def read_in_pieces(
         raise ValueError("--edges is for node tasks, and the run predicts for graphs")
     config = DataConfig(data=IN_MEMORY, edges=IN_MEMORY, directed=own.directed, **options)
     config = replace(config, id_column=own.id_column)
+    reader = partial(Reader, level=schema.level, molecules=schema.inputs == "molecules")
     try:
         named = replace(config, smiles_column=config.smiles_column or own.smiles_column)
-        first = next(pieces := Reader(named, schema.level).pieces(source, edges, size))
+        first = next(pieces := reader(named).pieces(source, edges, size))
     except MissingColumn:
         if named == config:
             raise
         # This file calls its SMILES otherwise than the run's did.
-        first = next(pieces := Reader(config, schema.level).pieces(source, edges, size))
+        first = next(pieces := reader(config).pieces(source, edges, size))
     for note in first.notes:
         warnings.warn(note, stacklevel=2)
     if schema.revision < REVISION and not config.decimal:  # it took any point for a decimal one

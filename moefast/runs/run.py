@@ -225,7 +225,7 @@ def _blueprint(config: RunConfig, dataset: Dataset) -> Blueprint:
         raise ValueError(f"--molecule-features needs molecules, and the data has {schema.inputs}")
     channels = len(schema.graph_columns) + descriptors.width(kind)
     check_graph_inputs(config.method, channels)
-    shapes |= {"graph_channels": channels} if channels else {}
+    shapes |= {"graph_channels": channels, "molecule_features": kind} if channels else {}
     return Blueprint(config.method, shapes | asdict(config.model))
 
 

@@ -3,7 +3,7 @@
 Stored models depend on the columns here and on their order. Others need a new name in `KINDS`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -68,12 +68,21 @@ def describe(smiles: Sequence[str], kind: str) -> Tensor:
     return torch.from_numpy(np.concatenate(list(parts))).nan_to_num_(0, 0, 0)
 
 
+def describe_molecules(molecules: Sequence[Any], kind: str) -> Tensor:
+    """The same for RDKit's molecules."""
+    return torch.from_numpy(_table(kind, molecules, len(molecules))).nan_to_num_(0, 0, 0)
+
+
 def _describe_part(kind: str, smiles: Sequence[str]) -> np.ndarray:
-    table = np.zeros((len(smiles), width(kind)), np.float32)
+    molecules = (parse(text, check_valence=False) if text else None for text in smiles)
+    return _table(kind, molecules, len(smiles))
+
+
+def _table(kind: str, molecules: Iterable[Any], count: int) -> np.ndarray:
+    table = np.zeros((count, width(kind)), np.float32)
     parts = [make() for _, make in KINDS[kind]]
     with chem("rdBase").BlockLogs():
-        for row, text in enumerate(smiles):
-            if text:
-                molecule = parse(text, check_valence=False)
+        for row, molecule in enumerate(molecules if parts else ()):
+            if molecule is not None:
                 table[row] = np.concatenate([part(molecule) for part in parts])
     return table

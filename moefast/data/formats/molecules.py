@@ -31,6 +31,7 @@ _CHIRALITY = ("CHI_UNSPECIFIED", "CHI_TETRAHEDRAL_CW", "CHI_TETRAHEDRAL_CCW")
 _HYBRIDISATION = ("UNSPECIFIED", "S", "SP", "SP2", "SP3", "SP3D", "SP3D2")
 _BOND_TYPES = ("SINGLE", "DOUBLE", "TRIPLE", "AROMATIC")
 _STEREO = ("STEREONONE", "STEREOZ", "STEREOE", "STEREOCIS", "STEREOTRANS")
+_DONORS = (1, 5, 6, 7, 8, 9, 15, 16, 17, 33, 34, 35, 53)  # where a dative bond starts
 
 
 def chem(module: str = "Chem") -> Any:
@@ -144,6 +145,40 @@ def featurise(
     x = x.clamp(min=0).minimum(torch.tensor(ATOM_CATEGORIES, dtype=torch.int16) - 1)
     failed = {row: problem for row, problem in enumerate(problems) if problem}
     return Molecules(graphs, x, edge_rows[:, 2:], scaffolds if with_scaffolds else None, failed)
+
+
+def rebuilt(
+    atoms: Tensor, edge_index: Tensor, bonds: Tensor, batch: Tensor, count: int
+) -> list[Any]:
+    """The molecules of a batch in this coding, which holds no isotopes. Stereo is left out.
+
+    They are not sanitised, so that a graph which has lost some edges is a molecule too.
+    """
+    rd = chem()
+    hybridisations = [getattr(rd.HybridizationType, name) for name in (*_HYBRIDISATION, "OTHER")]
+    bond_types = [getattr(rd.BondType, name) for name in ("DATIVE", *_BOND_TYPES)]
+    built, owners, places = [rd.RWMol() for _ in range(count)], batch.tolist(), []
+    for owner, row in zip(owners, atoms.tolist(), strict=True):
+        number, _, _, charge, hydrogens, radicals, hybridisation, aromatic, _ = row
+        atom = rd.Atom(number)
+        atom.SetFormalCharge(charge - 5)
+        atom.SetNoImplicit(True)
+        atom.SetNumExplicitHs(hydrogens)
+        atom.SetNumRadicalElectrons(radicals)
+        atom.SetHybridization(hybridisations[hybridisation])
+        atom.SetIsAromatic(bool(aromatic))
+        places.append(built[owner].AddAtom(atom))
+    for (u, v), (kind, _, conjugated) in zip(edge_index.T.tolist(), bonds.tolist(), strict=True):
+        molecule, ends = built[owners[u]], (places[u], places[v])
+        if u != v and molecule.GetBondBetweenAtoms(*ends) is None:
+            if not kind and molecule.GetAtomWithIdx(ends[1]).GetAtomicNum() in _DONORS:
+                ends = ends[::-1]
+            molecule.AddBond(*ends, bond_types[kind])
+            molecule.GetBondBetweenAtoms(*ends).SetIsConjugated(bool(conjugated))
+    for molecule in built:
+        molecule.UpdatePropertyCache(strict=False)
+        rd.GetSymmSSSR(molecule)
+    return built
 
 
 def _featurise_task(

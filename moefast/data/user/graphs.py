@@ -16,6 +16,7 @@ from moefast.data.formats.records import Records, StoredSplit, graph_records, na
 from moefast.data.formats.table import cell_text, listed
 from moefast.data.graphs import Dataset, network
 from moefast.data.user.given_splits import is_split_name, split_cells
+from moefast.data.user.molecule_graphs import as_molecules, describes
 from moefast.data.user.names import part_named
 
 NOT_PER_GRAPH = (
@@ -24,10 +25,14 @@ NOT_PER_GRAPH = (
 )
 
 
-def collection_records(collection: Collection, level: str | None) -> Records:
-    """By default the labels decide the `level`."""
+def collection_records(
+    collection: Collection, level: str | None, molecules: bool | None = None
+) -> Records:
+    """By default the labels decide the `level`, and those of `from_smiles` are `molecules`."""
     nodes = level == "node" or (level is None and _has_node_labels(collection))
     records, unread = (_node_records if nodes else _graph_records)(collection)
+    if not nodes and "smiles" in records.columns and molecules is not False:
+        records = _molecule_records(records, unread, collection.chosen, bool(molecules))
     if collection.of_dataset.get("transform") is not None:
         unread["the dataset's transform"] = None
     splits = _splits_in(collection.of_dataset)
@@ -41,6 +46,26 @@ def collection_records(collection: Collection, level: str | None) -> Records:
             stacklevel=2,
         )
     return replace(records, stored_splits=splits)
+
+
+def _molecule_records(
+    records: Records, unread: dict[str, Any], chosen: list[int] | None, required: bool
+) -> Records:
+    """Other libraries' graphs have `smiles` too, but no `graph_attr`, and stay plain graphs."""
+    if not required and "graph_attr" not in unread:
+        return records
+    try:
+        records = as_molecules(records)
+    except ValueError as error:
+        if required:
+            raise ValueError(f"the run reads molecules, and {error}: pass the SMILES") from error
+        warnings.warn(f"{error}, so all are taken for plain graphs", stacklevel=2)
+        return records
+    if (rows := unread.get("graph_attr")) is not None:
+        rows = rows if chosen is None else [rows[row] for row in chosen]
+        if describes(rows, records.columns["smiles"]):
+            del unread["graph_attr"]
+    return records
 
 
 def _of_selection(

@@ -43,8 +43,15 @@ def read_records(
 class Reader:
     """`level` says whether graphs or nodes are predicted. By default the labels decide."""
 
-    def __init__(self, config: DataConfig, level: str | None, training: bool = False) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        level: str | None,
+        training: bool = False,
+        molecules: bool | None = None,
+    ) -> None:
         self.config, self.level, self.training = config, level, training
+        self.molecules = molecules  # whether PyG's graphs are to be molecules, if a run says so
         self.key = SMILES.called(config.smiles_column)
 
     def pieces(self, source: Any, edges: Any = None, size: int | None = None) -> Iterator[Records]:
@@ -100,7 +107,7 @@ class Reader:
             source = list(source)
             if any(isinstance(item, str) or hasattr(item, "GetAtoms") for item in source):
                 return self._listed_molecules(source)
-        return collection_records(pyg.from_memory(source), self.level)
+        return collection_records(pyg.from_memory(source), self.level, self.molecules)
 
     def _listed_molecules(self, items: list[Any]) -> Records:
         """SMILES or RDKit's molecules, whose properties become columns."""
@@ -125,7 +132,7 @@ class Reader:
             yield self._molecules(*read_sdf(path, self.config.encoding))
         elif suffix in _TORCH:
             with naming_file(path):
-                records = collection_records(pyg.read_collection(path), self.level)
+                records = collection_records(pyg.read_collection(path), self.level, self.molecules)
             yield records
         else:
             yield from self._tables(path, size)

@@ -14,7 +14,6 @@ from moefast.data.graphs import Dataset
 from moefast.data.loader import Loader
 from moefast.models import tasks
 from moefast.models.baselines.erm import Loss
-from moefast.models.inputs import read_graph_attr
 from moefast.models.method import Method
 
 # A tree has about as many nodes as there are rows, so large tables get fewer trees.
@@ -102,7 +101,7 @@ class Forest(Method):
         return [_nodes(each.tree_, outputs) for each in forest.estimators_]
 
     def forward(self, batch: Any) -> ForestOutput:
-        x = read_graph_attr(batch, self.graph_channels, self.placeholder)
+        x = self.graph_inputs(batch, self.placeholder)
         node = self.roots.flatten().expand(len(x), -1)
         while True:
             second = x.gather(1, self.column[node].long()) > self.threshold[node]
