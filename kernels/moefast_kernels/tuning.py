@@ -29,7 +29,7 @@ def choose(
             return names[0]
         cached.keep(product, name := _fastest(product, names, run, results))
     for run_choices in choices.of_runs:
-        run_choices.keep(product, name)
+        name = run_choices.agree(product, name, names)
     return name
 
 

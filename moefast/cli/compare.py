@@ -53,7 +53,7 @@ def main(arguments: Sequence[str] | None) -> None:
     require_matplotlib()
     with chosen_runner(given) as runner:
         if config or {"methods", "method"} & given.keys():
-            folders += train_grid(planned_cells(config, given, out), trials, runner)
+            folders += runner.finish(train_grid(planned_cells(config, given, out), trials, runner))
         elif given or not folders:
             raise ValueError("pass --methods and the data to train, or only run folders to gather")
     table = Comparison(folders, in_distribution)

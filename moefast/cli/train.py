@@ -18,4 +18,4 @@ def main(arguments: Sequence[str] | None) -> None:
     resume, out = given.pop("resume", False), given.pop("out", None)
     start = train_folds if asks_for_folds(given, out, resume) else start_run
     with chosen_runner(given, in_team=True) as runner:
-        print("\n" + start(given, out, runner, resume).table)
+        print("\n" + runner.finish(start(given, out, runner, resume)).table)

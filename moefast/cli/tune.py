@@ -24,5 +24,5 @@ def main(arguments: Sequence[str] | None) -> None:
     check_at_least(1, trials=trials)
     with chosen_runner(given) as runner:
         search = Search(out or last_folder(given, "-study"), given, runner)
-        search.work(trials)
+        runner.finish(search.work(trials))
     print("\n" + search.summary())

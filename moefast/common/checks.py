@@ -26,6 +26,14 @@ def check_at_least(minimum: float, **values: float) -> None:
             raise ValueError(f"{name} must be a finite number of at least {minimum}, got {value}")
 
 
+def named_device(name: str | torch.device) -> torch.device:
+    """This machine need not have it."""
+    try:
+        return torch.device(name)
+    except RuntimeError as error:
+        raise ValueError(f"cannot use --device {name}: {error}") from error
+
+
 def usable_device(name: str | torch.device) -> torch.device:
     """With its number, if it is a GPU."""
     try:

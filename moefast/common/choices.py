@@ -1,8 +1,10 @@
 """Which configuration each large product runs in. They round differently, so choices are kept."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 from moefast.common.storage import JsonFormat
 
@@ -19,6 +21,15 @@ class Choices:
         if self.names.get(product) != name:
             self.names[product] = name
             FORMAT.write(self.path, choices=self.names)
+
+    def agree(self, product: str, name: str, names: Collection[str]) -> str:
+        """Keep `name`, unless the worker of another seed has kept one of `names` meanwhile."""
+        if self.names.get(product) != name:
+            with FileLock(self.path.with_name(".kernels.lock")):
+                self.names |= FORMAT.read(self.path)["choices"] if self.path.exists() else {}
+                if self.names.get(product) not in names:
+                    self.keep(product, name)
+        return self.names[product]
 
 
 class CachedChoices(Choices):

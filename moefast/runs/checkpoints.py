@@ -1,13 +1,15 @@
 """A seed's checkpoints and history. A checkpoint is tensors and a JSON header in one file."""
 
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from filelock import FileLock, Timeout
 from torch import Tensor
 
 from moefast.common.checks import check_choice
@@ -77,6 +79,18 @@ class SeedFolder:
 
     def checkpoint(self, name: str) -> Path:
         return self.path / f"{name}.safetensors"
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """A cluster's job outlives a command that is killed, and may still be writing here."""
+        lock = FileLock(self.path.with_name(f".{self.path.name}.lock"))
+        try:
+            claim = lock.acquire(timeout=0)
+        except Timeout:
+            warnings.warn(f"waiting for an earlier worker to finish {self.path}", stacklevel=1)
+            claim = lock.acquire()
+        with claim:
+            yield
 
     def has_only_its_result(self) -> bool:
         """Whether `latest`, which only resuming needs, has been deleted to save space."""

@@ -79,7 +79,7 @@ class RunConfig:
             values |= molecular_defaults(inherited | given, dataset)
         if given.get("average_epochs") and values.get("refresh_batches") == 0:
             del values["refresh_batches"]  # averaged weights need statistics of their own
-        if (own := dataset_name(given.get("data"))) in OWN_DATASETS:
+        if (own := dataset_name(given.get("data"))) and own in OWN_DATASETS:
             values |= normalised(OWN_DATASETS[own].options)
         values |= inherited | given
         if dataset is not None:

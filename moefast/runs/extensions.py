@@ -12,7 +12,7 @@ Modules = dict[str, dict[str, str | None]]  # by kind, and then by the registere
 
 def modules_of(options: dict[str, Any]) -> Modules:
     shifts = [*(options.get("transforms") or ()), *(options.get("pairs") or ())]
-    used = {
+    used: dict[str, list[Any]] = {
         "method": [options.get("method")],
         "backbone": [options.get("backbone")],
         "dataset": [dataset_name(options.get("data"))],

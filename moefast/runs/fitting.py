@@ -18,7 +18,7 @@ from moefast.runs.config import normalised
 from moefast.runs.folds import fold_folders, train_folds
 from moefast.runs.inference import Run, load_run
 from moefast.runs.run import Outcome, start_run
-from moefast.runs.runner import OnEpoch, opened_runner, runner_options
+from moefast.runs.runner import OnEpoch, Work, opened_runner, runner_options
 
 
 def fit(
@@ -57,8 +57,9 @@ def fit(
         >>> run.predict(graphs[:3]).probabilities.shape
         torch.Size([3, 2])
     """
+    here = _device_here(device, options)
     outcome = _train(start_run, graphs, y, out, split, device, resume, on_epoch, options)
-    return load_run(outcome.folder, device)
+    return load_run(outcome.folder, here)
 
 
 def cross_validate(
@@ -92,13 +93,18 @@ def cross_validate(
     """
     if options.get("fold") is not None:
         raise ValueError("cross_validate trains all folds: for one, pass folds and fold to fit")
-    options["folds"] = folds
+    options["folds"], here = folds, _device_here(device, options)
     outcome = _train(train_folds, graphs, y, out, split, device, resume, on_epoch, options)
-    return [load_run(folder, device) for folder in fold_folders(outcome.folder)]
+    return [load_run(folder, here) for folder in fold_folders(outcome.folder)]
+
+
+def _device_here(device: str | torch.device, options: dict[str, Any]) -> str | torch.device:
+    """With a cluster, `device` is one of other machines."""
+    return device if options.get("executor") is None else "cpu"
 
 
 def _train(
-    start: Callable[..., Outcome],
+    start: Callable[..., Work[Outcome]],
     graphs: Any,
     y: Any,
     out: str | os.PathLike[str] | None,
@@ -112,8 +118,9 @@ def _train(
     with opened_runner(device, on_epoch=on_epoch, **runner_options(options)) as runner:
         given, records = _options_and_records(graphs, y, split, options)
         # Training seeds PyTorch's generators, which are the caller's.
-        with torch.random.fork_rng([runner.device] if runner.device.type == "cuda" else []):
-            outcome = start(given, folder, runner, resume, records)
+        gpus = [runner.device] if runner.device and runner.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus):
+            outcome = runner.finish(start(given, folder, runner, resume, records))
         logger.info("\n" + outcome.table)
     return outcome
 

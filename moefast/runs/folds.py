@@ -1,6 +1,7 @@
 """Cross-validation: a folder with an ordinary run for each fold."""
 
 from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 from statistics import mean
 from typing import Any, NamedTuple
@@ -14,19 +15,14 @@ from moefast.runs.names import last_folder, new_folder
 from moefast.runs.report import text_table
 from moefast.runs.resuming import amended, resumed_options
 from moefast.runs.run import Outcome, checked_job, claimed, start_run
-from moefast.runs.runner import Runner
+from moefast.runs.runner import Runner, Work
 from moefast.training.scoring import TITLES, format_scores
 from moefast.training.team import Team
 
 
 class Fold(NamedTuple):
-    """One fold's training. It pickles, and its folder has its data, so any process can call it."""
-
-    folder: Path
+    folder: Path  # which has a copy of its data
     options: dict[str, Any]
-
-    def __call__(self, runner: Runner) -> Outcome:
-        return start_run(self.options, self.folder, runner, resume=True)
 
 
 def asks_for_folds(given: dict[str, Any], out: Path | None, resume: bool) -> bool:
@@ -47,12 +43,15 @@ def train_folds(
     runner: Runner,
     resume: bool,
     records: Records | Dataset | None = None,
-) -> Outcome:
+) -> Work[Outcome]:
     team, alone = runner.team, replace(runner, team=Team())
     folder, folds = team.from_leader(lambda: plan_folds(given, out, alone, resume, records))
-    for number, fold in enumerate(folds):
+
+    def train(number: int, fold: Fold) -> Work[Outcome]:
         logger.info(f"\nfold {number} of {len(folds)}")
-        fold(runner)
+        return start_run(fold.options, fold.folder, runner, resume=True)
+
+    yield from runner.together(starmap(train, enumerate(folds)))
     return Outcome(folder, team.from_leader(lambda: folds_table(folder)))
 
 

@@ -5,35 +5,36 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from moefast.models import METHODS, UnfitMethod
 from moefast.runs.cells import Cell
 from moefast.runs.config import NEUTRAL, RunConfig
 from moefast.runs.folder import dataset_of_run, has_trained, require_config, require_same_data
 from moefast.runs.resuming import resumed_options
 from moefast.runs.run import FolderInUse, Job, start_run
-from moefast.runs.runner import Runner
+from moefast.runs.runner import Runner, Work
 from moefast.runs.search import Search
 from moefast.runs.search_space import SPACES
 
 
-def train_grid(cells: dict[Path, Cell], trials: int, runner: Runner) -> list[Path]:
+def train_grid(cells: dict[Path, Cell], trials: int, runner: Runner) -> Work[list[Path]]:
     """Start or resume every run, after `trials` of tuning, and return their folders."""
     for folder, cell in cells.items():
         _require_no_leftovers(folder, cell, trials)
         resumed_options(folder, cell.options, may_lengthen=False)  # a table holds whole runs
     if len(cells) > 1:
         _check_against_data(cells, runner)
-    for folder, cell in cells.items():
-        try:
-            tunes = trials and METHODS[cell.options["method"]].descends
-            tuned = _tuned(cell.options, folder, trials, runner) if tunes else {}
-            cell.write_labels(folder)
-            start_run(cell.options | tuned, folder, runner, resume=True)
-        except (UnfitMethod, FolderInUse, FloatingPointError) as error:
-            warnings.warn(f"{folder} is passed over: {error}", stacklevel=2)
+    yield from runner.together(_train_cell(*each, trials, runner) for each in cells.items())
     return [folder for folder in cells if (folder / "config.json").exists()]
+
+
+def _train_cell(folder: Path, cell: Cell, trials: int, runner: Runner) -> Work[None]:
+    try:
+        tunes = trials and METHODS[cell.options["method"]].descends
+        tuned = (yield from _tuned(cell.options, folder, trials, runner)) if tunes else {}
+        cell.write_labels(folder)
+        yield from start_run(cell.options | tuned, folder, runner, resume=True)
+    except (UnfitMethod, FolderInUse, FloatingPointError) as error:
+        warnings.warn(f"{folder} is passed over: {error}", stacklevel=2)
 
 
 def _require_no_leftovers(folder: Path, cell: Cell, trials: int) -> None:
@@ -62,12 +63,11 @@ def _check_against_data(cells: dict[Path, Cell], runner: Runner) -> None:
             Job(RunConfig.from_options(options, dataset), dataset, runner)
 
 
-def _tuned(options: dict[str, Any], run: Path, trials: int, runner: Runner) -> dict[str, Any]:
+def _tuned(options: dict[str, Any], run: Path, trials: int, runner: Runner) -> Work[dict[str, Any]]:
     """The best settings of a search on the first seed."""
     folder = run.with_name(f"{run.name}-study")
     search = Search(folder, options | {"seeds": options.get("seeds", [0])[:1]}, runner)
-    with FileLock(folder / ".comparison.lock"):  # the best is known only when all have ended
-        search.work(trials)
+    yield from search.work(trials, to_the_end=True)
     if all(trial.value is None for trial in search.trials()):
         raise FloatingPointError("every trial diverged")
     return search.study.best_params

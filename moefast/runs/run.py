@@ -2,9 +2,9 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from moefast.common.checks import usable_device
 from moefast.common.choices import kept_in
 from moefast.common.log import logger
 from moefast.data.formats import descriptors
@@ -23,14 +24,15 @@ from moefast.data.schema import level_of
 from moefast.models import check_graph_inputs
 from moefast.ops.backend import Backend, backend_for
 from moefast.runs import folder as run_folder
-from moefast.runs.checkpoints import Blueprint, SeedFolder
+from moefast.runs.checkpoints import Blueprint, SeedFolder, read_checkpoint
 from moefast.runs.config import RunConfig, normalised
+from moefast.runs.delegation import Delegation
 from moefast.runs.fine_tuning import Transfer
 from moefast.runs.memory import check_memory
 from moefast.runs.names import last_folder, new_folder
 from moefast.runs.report import closing_table
 from moefast.runs.resuming import resumed_options
-from moefast.runs.runner import Runner
+from moefast.runs.runner import Runner, Work
 from moefast.runs.safe_route import choose_route, with_safe_route
 from moefast.runs.watch import Watch
 from moefast.training import metrics
@@ -48,13 +50,18 @@ class Outcome(NamedTuple):
     table: str  # the seeds' scores, to be shown
 
 
+class Trained(NamedTuple):
+    history: metrics.History
+    backend: str
+
+
 def start_run(
     given: dict[str, Any],
     out: Path | None,
     runner: Runner,
     resume: bool,
     records: Records | Dataset | None = None,
-) -> Outcome:
+) -> Work[Outcome]:
     """Check the options, load the data, resolve the defaults by it, and train."""
     options, team = given, runner.team
     if resume:
@@ -65,11 +72,12 @@ def start_run(
     job = checked_job(options, out if resume else None, runner, records)
     folder = out or team.from_leader(lambda: new_folder(given))
     try:
-        return Outcome(folder, closing_table(job.train(folder, resume), job.scorer.metric))
+        runs = yield from job.train(folder, resume)
     except FloatingPointError as error:
         if run_folder.has_trained(folder):
             raise FloatingPointError(f"{error}, in a new run: {folder} is kept") from error
         raise
+    return Outcome(folder, closing_table(runs, job.scorer.metric))
 
 
 def checked_job(
@@ -103,10 +111,11 @@ class Job:
 
     def __init__(self, config: RunConfig, dataset: Dataset, runner: Runner) -> None:
         self.config, self.dataset, self.runner = config, dataset, runner
-        self.device, self.team = device, team = runner.device, runner.team
-        backend_for(torch.empty(0, device=device))  # refuses a request that cannot be met
+        self.device, self.team = device, team = runner.device or torch.device("cpu"), runner.team
+        if runner.device:
+            backend_for(torch.empty(0, device=device))  # refuses a request that cannot be met
         training, size = config.training, config.training.batch_size
-        if training.precision not in precisions_of(device):
+        if runner.device and training.precision not in precisions_of(device):
             needs = "--device cuda, on an NVIDIA GPU of compute capability 8.0 or later"
             if training.precision == "bfloat16":
                 needs += ", or a processor with bfloat16 instructions"
@@ -127,7 +136,8 @@ class Job:
         nodes = self.loader.sizes[:, 0].double()
         if dataset.schema.level == "graph":
             nodes = nodes[rows].mean() * min(size, len(rows)) / team.size
-        check_memory(model, config, int(nodes.sum()), device)
+        if runner.device:
+            check_memory(model, config, int(nodes.sum()), device)
         if device.type == "cuda":
             choose_route(self.loader.graphs.x.device)
 
@@ -135,33 +145,68 @@ class Job:
     def backend(self) -> Backend:
         return backend_for(torch.empty(0, device=self.device))
 
-    def train(self, folder: Path, resume: bool, copy_data: bool = True) -> list[dict[str, Any]]:
-        """Train every seed that is not finished, and return the seeds' summaries."""
+    def train(
+        self, folder: Path, resume: bool, copy_data: bool = True
+    ) -> Work[list[dict[str, Any]]]:
+        """Train every seed that is not finished, and return the seeds' summaries.
+
+        Workers' seeds are recorded in their order, so a failure leaves what it would without them.
+        """
         config, team, metric = self.config, self.team, self.scorer.metric
         self._log_plan(folder)
-        with self._claimed(folder, resume, copy_data) if team.is_leader else nullcontext():
+        with ExitStack() as stack:
+            if team.is_leader:
+                stack.enter_context(self._claimed(folder, resume, copy_data))
             runs = team.from_leader(lambda: run_folder.finished_seeds(folder))
-            if (kind := config.training.molecule_features) != "none":
-                self.loader = Loader(descriptors.described(self.dataset.graphs, kind), self.device)
+            due = [s for s in config.seeds if s not in runs or not self._is_left_alone(folder, s)]
+            if pool := self.runner.pool:
+                sent = Delegation(folder, config, metric, self.runner, pool)
+                stack.callback(sent.close)
+                for seed in due:
+                    sent.send(seed, partial(_train_in_worker, config, folder.absolute(), seed))
             about = {"metric": metric, "source": self.dataset.source}
-            for seed in config.seeds:
-                files = SeedFolder(folder, seed)
-                if seed in runs and team.from_leader(files.has_only_its_result):
-                    continue
-                with closing(Watch(folder, seed, metric, self.runner)) as watch:
-                    train = partial(self._train_seed, files, seed, watch)
-                    device = self.loader.graphs.x.device
-                    history = with_safe_route(train, device) if team.size == 1 else train()
-                    watch.update()
-                runs[seed] = metrics.summarise(seed, history, metric)
+            for seed in due:
+                trained = (yield from sent.result(seed)) if pool else self.train_seed(folder, seed)
+                runs[seed] = metrics.summarise(seed, trained.history, metric)
                 if team.is_leader:
                     run_folder.METRICS.write(
                         folder / "metrics.json",
                         **about,
-                        backend=self.backend.name,
+                        backend=trained.backend,
                         runs=[*runs.values()],
                     )
         return list(runs.values())
+
+    def train_seed(self, folder: Path, seed: int) -> Trained:
+        """In this process, from its last saved epoch."""
+        files, loader = SeedFolder(folder, seed), self._training_loader
+        with ExitStack() as stack:
+            if self.team.is_leader:
+                stack.enter_context(files.held())
+                stack.enter_context(kept_in(folder / "kernels.json"))
+            watch = Watch(folder, seed, self.scorer.metric, self.runner)
+            stack.callback(watch.close)
+            train, device = partial(self._train_seed, files, seed, watch), loader.graphs.x.device
+            history = with_safe_route(train, device) if self.team.size == 1 else train()
+            watch.update()
+        return Trained(history, self.backend.name)
+
+    def _is_left_alone(self, folder: Path, seed: int) -> bool:
+        """Of a finished seed. Resuming one only checks its files, which is worth no worker."""
+        files = SeedFolder(folder, seed)
+        if self.runner.pool and files.checkpoint("best_val").exists():
+            read_checkpoint(files.checkpoint("best_val"))
+        elif not self.team.from_leader(files.has_only_its_result):
+            return False
+        with closing(Watch(folder, seed, self.scorer.metric, self.runner)) as watch:
+            watch.update()
+        return True
+
+    @cached_property
+    def _training_loader(self) -> Loader:
+        if (kind := self.config.training.molecule_features) != "none":
+            self.loader = Loader(descriptors.described(self.dataset.graphs, kind), self.device)
+        return self.loader
 
     def _train_seed(self, files: SeedFolder, seed: int, watch: Watch) -> metrics.History:
         parts = self.loader, self.splits, self.config.training, seed, self.scorer, self.team
@@ -170,7 +215,7 @@ class Job:
             if self.transfer is None:
                 raise FileNotFoundError(f"seed {seed} starts from {init}, which is gone")
             build = partial(self.transfer.build, seed)
-        saved = watch.update if watch.is_wanted else None
+        saved = watch.update if watch.is_wanted or self.runner.is_worker else None
         files.train(trainer := Trainer(build, *parts), self.blueprint, saved)
         return trainer.history
 
@@ -179,9 +224,11 @@ class Job:
         with claimed(folder):
             if not resume:
                 run_folder.require_unused(folder)  # again, now that no other can start here
-            run_folder.write_config(folder, self.config, self.dataset, copy_data)
-            with kept_in(folder / "kernels.json"):
-                yield
+            is_copied = copy_data or self.runner.pool is not None  # workers read the copy
+            run_folder.write_config(folder, self.config, self.dataset, is_copied)
+            yield
+            if not copy_data and self.runner.pool:
+                (folder / run_folder.GRAPHS_FILE).unlink(missing_ok=True)
 
     def _log_plan(self, folder: Path) -> None:
         data, training, schema = self.config.data, self.config.training, self.dataset.schema
@@ -207,8 +254,20 @@ class Job:
             logger.info(f"starts from: {self.transfer.summary}")
         processes = f", {self.team.size} processes" if self.team.size > 1 else ""
         threads = f"{torch.get_num_threads()} threads{processes}"
-        logger.info(f"back end: {self.backend} on {self.device}, {threads}")
+        if self.runner.device:
+            logger.info(f"back end: {self.backend} on {self.device}, {threads}")
         logger.info(f"run folder: {folder}")
+
+
+def _train_in_worker(config: RunConfig, folder: Path, seed: int, device: torch.device) -> Trained:
+    if (device := usable_device(device)).type == "cuda":
+        choose_route(device)  # ahead of the rest, since only its warnings are news to the sender
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        kept = run_folder.kept_dataset(folder) if config.data.data else None
+        dataset = kept or run_folder.dataset_of_run(config.data, folder)
+        job = Job(config, dataset, Runner(device, is_worker=True))
+    return job.train_seed(folder, seed)
 
 
 def _blueprint(config: RunConfig, dataset: Dataset) -> Blueprint:

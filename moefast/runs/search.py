@@ -3,6 +3,7 @@
 import sqlite3
 from contextlib import suppress
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -19,12 +20,13 @@ from moefast.runs.folder import description, open_dataset
 from moefast.runs.report import text_table
 from moefast.runs.resuming import require_agreement
 from moefast.runs.run import Job
-from moefast.runs.runner import Runner
-from moefast.runs.search_space import distributions, open_space, untried_settings
+from moefast.runs.runner import Runner, Work
+from moefast.runs.search_space import distributions, is_exhausted, open_space, untried_settings
 from moefast.training.measures import METRICS
 from moefast.training.scoring import TITLES, format_scores
 
 STUDY = JsonFormat("study", 1)
+PAUSES = 5  # between two looks at the database
 
 
 class Search:
@@ -59,21 +61,31 @@ class Search:
             )
             self._require_same_space()
 
-    def work(self, trials: int) -> None:
-        """Train until the study has this many trials, finished or in other processes' hands."""
-        while claimed := self._next_trial(trials):
-            trial, claim = claimed
-            with claim:
-                logger.info(f"\ntrial {trial.number}: {_as_flags(trial.params)}")
-                job, folder = self._job(trial.params), self.trial_folder(trial.number)
-                try:
-                    runs = job.train(folder, resume=True, copy_data=False)
-                    result = {"values": mean(run["val"] for run in runs)}
-                except FloatingPointError as error:
-                    logger.info(f"trial {trial.number} diverged: {error}")
-                    result = {"state": self.optuna.trial.TrialState.FAIL}
-                with self.lock:
-                    self.study.tell(trial.number, **result)
+    def work(self, trials: int, to_the_end: bool = False) -> Work[None]:
+        """Train until the study has this many trials, finished or in other processes' hands.
+        `to_the_end` waits for those too."""
+        while True:
+            claims = iter(partial(self._next_trial, trials), None)
+            yield from self.runner.together(starmap(self._train_trial, claims))
+            known = self.trials()
+            is_full = len(known) >= trials or is_exhausted(self.space, known)
+            if is_full and (not to_the_end or all(each.state.is_finished() for each in known)):
+                return
+            for _ in range(PAUSES):  # for other processes' trials
+                yield
+
+    def _train_trial(self, trial: Any, claim: AcquireReturnProxy) -> Work[None]:
+        with claim:
+            logger.info(f"\ntrial {trial.number}: {_as_flags(trial.params)}")
+            job, folder = self._job(trial.params), self.trial_folder(trial.number)
+            try:
+                runs = yield from job.train(folder, resume=True, copy_data=False)
+                result = {"values": mean(run["val"] for run in runs)}
+            except FloatingPointError as error:
+                logger.info(f"trial {trial.number} diverged: {error}")
+                result = {"state": self.optuna.trial.TrialState.FAIL}
+            with self.lock:
+                self.study.tell(trial.number, **result)
 
     def trials(self) -> list[Any]:
         """The study's trials, but for those that were killed before they had all their settings."""
@@ -92,7 +104,7 @@ class Search:
                 [str(trial.number), *(_shown(trial.params[n]) for n in self.space), outcome]
             )
         text = f"{TITLES[self.metric]} of the trials:\n{text_table(rows)}"
-        if untried_settings(self.space, trials, self.study.direction) is None:
+        if is_exhausted(self.space, trials):
             text += "\nEvery setting has been tried."
         if scores:
             best = self.study.best_trial

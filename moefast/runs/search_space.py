@@ -69,14 +69,20 @@ def _distribution(values: Any) -> Any:
     return kinds.FloatDistribution(low, high, step=0.01 if in_hundredths else None)
 
 
+def is_exhausted(space: SearchSpace, trials: Sequence[Any]) -> bool:
+    settings = math.prod(map(_size, distributions(space).values()))
+    return len({_key(trial.params) for trial in trials}) >= settings
+
+
 def untried_settings(space: SearchSpace, trials: Sequence[Any], direction: Any) -> Any:
-    """Those of the next trial, or None if all have been tried. They follow from its position and
-    the earlier rounds' scores, whichever process asks, and whenever."""
+    """Those of the next trial. They follow from its position and the earlier rounds' scores,
+    whichever process asks. None if those scores are not all in, or all have been tried."""
     optuna, wanted = optional_import("optuna", "tune"), distributions(space)
     position, tried = len(trials), {_key(trial.params) for trial in trials}
-    if len(tried) >= math.prod(map(_size, wanted.values())):
+    earlier = trials[: position // ROUND * ROUND]
+    if is_exhausted(space, trials) or not all(trial.state.is_finished() for trial in earlier):
         return None
-    known = [trial for trial in trials[: position // ROUND * ROUND] if trial.value is not None]
+    known = [trial for trial in earlier if trial.value is not None]
     samplers = optuna.samplers.TPESampler(seed=position), optuna.samplers.RandomSampler(position)
     for attempt in count():
         guided = attempt < GUIDED_TRIES

@@ -18,13 +18,16 @@ class Watch:
         is_asked = runner.tensorboard or runner.on_epoch is not None
         self.is_wanted = is_asked and runner.team.is_leader
         self.told = self.files.count_epochs() if self.is_wanted else 0
-        self.drawn = 0
+        self.drawn, self.state = 0, (0, 0)
         self.writer: Any = None
 
     def update(self) -> None:
         if not self.is_wanted or not self.files.history_path.exists():
             return
-        history = self.files.read_history()
+        status = self.files.history_path.stat()
+        if self.state == (state := (status.st_mtime_ns, status.st_size)):
+            return
+        self.state, history = state, self.files.read_history()
         if self.runner.tensorboard:
             self._draw(history)
         new, self.told = history[self.told :], len(history)

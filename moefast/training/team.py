@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from moefast.common.checks import usable_device
 from moefast.models import Method
 
 T = TypeVar("T")
@@ -82,7 +83,7 @@ def launched_team(device: torch.device) -> Iterator[tuple[Team, torch.device]]:
         return
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.cuda.set_device(device)
+        torch.cuda.set_device(usable_device(device))
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     team = Team(distributed.get_rank(), distributed.get_world_size())
     try:

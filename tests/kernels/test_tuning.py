@@ -69,6 +69,14 @@ def test_the_fastest_is_cached_and_a_run_keeps_its_own(times, tmp_path, monkeypa
         assert choose() == "b"
 
 
+def test_workers_of_one_run_agree_on_the_first_choice(times, tmp_path):
+    times += [3, 1, 2, 4]
+    with choices.kept_in(path := tmp_path / "kernels.json"):
+        choices.FORMAT.write(path, choices={"a product": "d", "another": "a"})
+        assert choose() == "d"
+    assert choices.FORMAT.read(path)["choices"] == {"a product": "d", "another": "a"}
+
+
 def test_a_configuration_that_fails_is_never_chosen(times):
     def refuse(_):
         raise KernelFailure("out of shared memory")

@@ -1,7 +1,6 @@
 """The rows of a run's splits, and a run for each fold."""
 
 import json
-import pickle
 import shutil
 
 import pytest
@@ -69,17 +68,14 @@ def test_folds_from_the_shell(tmp_path, capsys):
         assert (cause or "") in capsys.readouterr().err
 
 
-def test_a_pickled_fold_trains_without_the_graphs_that_were_in_memory(tmp_path):
+def test_planned_folds_train_without_the_graphs_that_were_in_memory(tmp_path):
     graphs = random_graphs(3, sizes=[4] * 30)
     runs = cross_validate(graphs, folds=3, out=tmp_path / "whole", **SMALL)
     given = SMALL | {"data": "<graphs>", "folds": 3}
-    _, folds = plan_folds(
-        given, tmp_path / "cv", Runner(CPU), False, read_records(graphs, config_of())
-    )
-    pickle.loads(pickle.dumps(folds[2]))(Runner(CPU))
-    assert_same_run(tmp_path / "cv/fold-2", runs[2].folder)
+    plan_folds(given, tmp_path / "cv", Runner(CPU), False, read_records(graphs, config_of()))
     assert train.main(["--resume", "--out", str(tmp_path / "cv")]) == 0
-    assert_same_run(tmp_path / "cv/fold-0", runs[0].folder)
+    for number, run in enumerate(runs):
+        assert_same_run(tmp_path / f"cv/fold-{number}", run.folder)
 
 
 def test_a_fold_that_cannot_be_scored_is_refused_before_any_trains(tmp_path):

@@ -40,7 +40,7 @@ def test_it_selects_on_val_and_a_killed_study_resumes_to_the_same(tmp_path, monk
     assert printed.endswith(f"trial-{max(range(3), key=lambda n: trials[n][1])}\n")
 
     def killed_in_the_second(job, folder, **settings):
-        runs = train(job, folder, **settings)
+        runs = yield from train(job, folder, **settings)
         if folder.name == "trial-1":
             raise KeyboardInterrupt
         return runs
@@ -59,12 +59,13 @@ def test_workers_share_a_study_and_never_a_trial(tmp_path, monkeypatch):
     def train(job, folder, **_):
         taken.append(folder.name)
         together.wait()
+        yield from ()
         return [{"val": job.config.model.keep_rate}]
 
     monkeypatch.setattr(Job, "train", train)
     given = {"dataset": "motif", "num_graphs": 60, "lr": 0.01}
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda _: Search(tmp_path / "s", given, CPU).work(4), range(2)))
+        list(pool.map(lambda _: CPU.finish(Search(tmp_path / "s", given, CPU).work(4)), range(2)))
     assert sorted(taken) == [f"trial-{number}" for number in range(4)]
     for params, value in trials_in(tmp_path / "s"):
         assert (params.keys(), value) == (
@@ -92,9 +93,13 @@ def test_a_refused_study_leaves_no_folder(tmp_path, capsys):
 
 
 def test_no_setting_is_repeated_in_guided_rounds_either(tmp_path, monkeypatch):
-    monkeypatch.setattr(Job, "train", lambda job, *_, **__: [{"val": job.config.training.lr}])
+    def train(job, *_, **__):
+        yield from ()
+        return [{"val": job.config.training.lr}]
+
+    monkeypatch.setattr(Job, "train", train)
     given = {"dataset": "motif", "num_graphs": 60, "method": "erm", "hidden_channels": 4}
-    Search(tmp_path, given, CPU).work(20)
+    CPU.finish(Search(tmp_path, given, CPU).work(20))
     settings = [tuple(params.values()) for params, _ in trials_in(tmp_path)]
     assert len(settings) == len(set(settings)) == 15
 
