@@ -161,6 +161,17 @@ class SeedFolder:
         return len(self.read_history()) if self.history_path.exists() else 0
 
 
+def is_any_seed_held(run_folder: Path) -> bool:
+    """It waits a moment, since a local worker needs one to follow its command's death."""
+    try:
+        for path in run_folder.glob(".seed-*.lock"):
+            with FileLock(path, timeout=2):
+                pass
+    except Timeout:
+        return True
+    return False
+
+
 def read_checkpoint(path: Path) -> Checkpoint:
     tensors, header = read_tensors(path, KIND, VERSION)
     blueprint = Blueprint(header["method"], header["arguments"])

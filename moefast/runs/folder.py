@@ -1,5 +1,6 @@
 """A run folder's config.json and metrics.json, and the data that they name."""
 
+import json
 import warnings
 from collections.abc import Iterable
 from itertools import chain
@@ -22,7 +23,7 @@ from moefast.data.schema import REVISION, Schema
 from moefast.data.splits import SPLITS
 from moefast.data.user.dataset import EarlierRun, own_dataset
 from moefast.data.user.sources import read_records
-from moefast.runs.config import LENGTH, LOCATIONS, RunConfig, normalised
+from moefast.runs.config import LENGTH, LOCATIONS, RunConfig, deciding_options, normalised
 from moefast.runs.extensions import modules_of, require_registered
 from moefast.runs.inherited import CONFIG
 
@@ -40,6 +41,13 @@ def require_config(folder: Path) -> dict[str, Any]:
             raise ValueError(f"{folder} holds a run for each fold: name one, as {folder}/fold-0")
         raise FileNotFoundError(f"{folder} is no run folder: it has no config.json")
     return stored
+
+
+def require_options(folder: Path, config: RunConfig) -> None:
+    """A job may leave a cluster's queue after its folder was given to another run."""
+    stored, own = require_config(folder)["options"], json.loads(json.dumps(config.options()))
+    if deciding_options(stored) != deciding_options(own):
+        raise ValueError(f"{folder} has other options than when this worker was sent")
 
 
 def read_folds(folder: Path) -> dict[str, Any] | None:

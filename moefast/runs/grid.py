@@ -1,7 +1,8 @@
 """Training methods x datasets, each pair in a run folder of its own."""
 
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,12 +56,24 @@ def _check_against_data(cells: dict[Path, Cell], runner: Runner) -> None:
     data = None
     for folder, cell in cells.items():
         options = resumed_options(folder, cell.options)
-        with warnings.catch_warnings(), suppress(UnfitMethod):
+        with warnings.catch_warnings(), _naming(folder, cell), suppress(UnfitMethod):
             warnings.simplefilter("ignore")  # the run itself warns
             if (wanted := RunConfig.from_options(options).data) != data:
                 data, dataset = wanted, dataset_of_run(wanted, folder)
             require_same_data(folder, dataset)
             Job(RunConfig.from_options(options, dataset), dataset, runner)
+
+
+@contextmanager
+def _naming(folder: Path, cell: Cell) -> Iterator[None]:
+    """Among several files, a refusal is of no use without the file's name."""
+    try:
+        yield
+    except ValueError as error:
+        place = f"{cell.row or cell.options['method']} on {cell.column or folder.parent.name}"
+        is_shared = "--target" in str(error) and not cell.column
+        hint = ". To give each file its own target, make it a column in --config" * is_shared
+        raise ValueError(f"{place}: {error}{hint}") from error
 
 
 def _tuned(options: dict[str, Any], run: Path, trials: int, runner: Runner) -> Work[dict[str, Any]]:

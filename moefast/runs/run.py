@@ -24,7 +24,7 @@ from moefast.data.schema import level_of
 from moefast.models import check_graph_inputs
 from moefast.ops.backend import Backend, backend_for
 from moefast.runs import folder as run_folder
-from moefast.runs.checkpoints import Blueprint, SeedFolder, read_checkpoint
+from moefast.runs.checkpoints import Blueprint, SeedFolder, is_any_seed_held, read_checkpoint
 from moefast.runs.config import RunConfig, normalised
 from moefast.runs.delegation import Delegation
 from moefast.runs.fine_tuning import Transfer
@@ -184,6 +184,8 @@ class Job:
             if self.team.is_leader:
                 stack.enter_context(files.held())
                 stack.enter_context(kept_in(folder / "kernels.json"))
+            if self.runner.is_worker:
+                run_folder.require_options(folder, self.config)
             watch = Watch(folder, seed, self.scorer.metric, self.runner)
             stack.callback(watch.close)
             train, device = partial(self._train_seed, files, seed, watch), loader.graphs.x.device
@@ -222,6 +224,10 @@ class Job:
     @contextmanager
     def _claimed(self, folder: Path, resume: bool, copy_data: bool) -> Iterator[None]:
         with claimed(folder):
+            if not run_folder.has_trained(folder) and is_any_seed_held(
+                folder
+            ):  # options may differ
+                raise FolderInUse(f"a worker of an earlier command is still training in {folder}")
             if not resume:
                 run_folder.require_unused(folder)  # again, now that no other can start here
             is_copied = copy_data or self.runner.pool is not None  # workers read the copy

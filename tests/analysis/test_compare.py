@@ -171,6 +171,7 @@ def test_several_files_are_told_apart_by_name_and_content(tmp_path, monkeypatch,
 
     (tmp_path / "bad.pt").write_text("no graphs")
     assert_refused(capsys, main([*flags, files[0], "bad.pt"]), "bad.pt")
+    assert_refused(capsys, main([*flags, *files, "--target", "nothing"]), "erm on assay.v1: ")
     assert not (tmp_path / "out").exists()
 
     assert main([*flags, *files, str(earlier)]) == 0

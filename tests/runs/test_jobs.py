@@ -11,6 +11,7 @@ import torch
 import moefast
 from moefast import compare, cross_validate, fit
 from moefast.runs import runner
+from moefast.runs.checkpoints import SeedFolder
 from moefast.runs.run import Job
 from moefast.runs.search import Search
 from moefast.runs.workers.pool import Pool, WorkerDied
@@ -80,17 +81,16 @@ def test_a_table_from_workers_is_that_of_one_process(tmp_path, begun, capsys):
     assert not list(tmp_path.glob("two/*/*/trial-*/graphs.safetensors"))
 
 
-def test_folds_through_submitit_are_those_of_one_process(tmp_path, begun):
+def test_a_run_through_submitit_is_that_of_one_process(tmp_path, begun):
     pytest.importorskip("submitit", reason="needs the extra `cluster`")
     graphs, seen = random_graphs(3, sizes=[4] * 30), []
-    options = SMALL | {"method": "fragile", "folds": 2}
-    alone = cross_validate(graphs, out=tmp_path / "alone", **options)
-    options |= {"executor": "local timeout_min=10", "jobs": 2, "on_epoch": seen.append}
+    options = SMALL | {"method": "fragile", "split": "random"}
+    alone = fit(graphs, out=tmp_path / "alone", **options)
+    options |= {"executor": "local timeout_min=10", "on_epoch": seen.append}
     with pytest.warns(UserWarning, match="another goes on after epoch 2"):
-        sent = cross_validate(graphs, out=tmp_path / "sent", **options)
-    for run, expected in zip(sent, alone, strict=True):
-        assert_same_run(run.folder, expected.folder)
-        assert [each["epoch"] for each in seen if each["folder"] == run.folder] == [1, 2, 3]
+        sent = fit(graphs, out=tmp_path / "sent", **options)
+    assert_same_run(sent.folder, alone.folder)
+    assert [record["epoch"] for record in seen] == [1, 2, 3]
     assert_one_epoch_was_lost(begun)
     assert not list(tmp_path.rglob("*.pkl"))
 
@@ -140,6 +140,27 @@ def test_a_workers_error_is_the_commands_and_finished_seeds_are_not_sent(tmp_pat
     fit(graphs, seeds=[0, 1], **options)
     assert list(fit(graphs, seeds=[2], resume=True, **options).models) == [0, 1, 2]
     assert stand_ins[0].started.count(tmp_path / "run") == 3
+
+
+def test_folds_from_workers_are_those_of_one_process(tmp_path, stand_ins):
+    graphs, options = random_graphs(3, sizes=[4] * 30), SMALL | {"folds": 3, "method": "erm"}
+    alone = cross_validate(graphs, out=tmp_path / "alone", **options)
+    sent = cross_validate(graphs, out=tmp_path / "sent", jobs=2, **options)
+    assert stand_ins[0].started == [run.folder for run in sent]
+    for run, expected in zip(sent, alone, strict=True):
+        assert_same_run(run.folder, expected.folder)
+
+
+def test_a_job_that_outlives_its_command_cannot_spoil_another_run(tmp_path, capsys, stand_ins):
+    for worker in stand_ins:
+        worker.dies = True
+    assert train(tmp_path, "--jobs", "2") == 2
+    capsys.readouterr()
+    with SeedFolder(tmp_path, 0).held():  # it has begun its first epoch
+        assert_refused(capsys, train(tmp_path, "--lr", "0.5"), "still training")
+    assert train(tmp_path, "--lr", "0.5") == 0
+    with pytest.raises(ValueError, match="other options than when this worker was sent"):
+        stand_ins[0].errand(torch.device("cpu"))  # it leaves the queue only now
 
 
 def test_guided_trials_do_not_depend_on_which_end_first(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 import torch
+from tqdm import tqdm
 
 from moefast.common.log import logger
 from moefast.runs.workers.errand import Errand
@@ -72,6 +73,7 @@ class Process:
 
 def _serve(errand: Errand, device: torch.device, sender: int) -> Any:
     _end_with(sender)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed worker would leak
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return errand(device)
