@@ -13,7 +13,7 @@ from moefast.data.user.labels import warn_of_qualifiers
 from moefast.data.user.new_labels import read_new_labels, with_numbered_classes
 from moefast.data.user.reports import places, warn_of_problems
 from moefast.runs.folder import GRAPHS_FILE
-from moefast.runs.predictions import Predictions, predict_graphs
+from moefast.runs.predictions import Answers, predict_graphs
 from moefast.runs.report import text_table
 from moefast.runs.trained import TrainedRun, chosen_split
 from moefast.training.bootstrap import CONFIDENCE, Score, bootstrap
@@ -31,7 +31,7 @@ class Evaluation:
 
     # Internal, for the command and its plot.
     subject: str  # what was scored, in words
-    predictions: Predictions
+    predictions: Answers
     labels: Tensor  # [n, targets], classes or amounts, with NaN for a blank
 
     def __repr__(self) -> str:
@@ -102,7 +102,7 @@ def _warn_of_training_molecules(run: TrainedRun, records: Records, rows: list[in
         warnings.warn(f"{cause}, which flatters the scores", stacklevel=2)
 
 
-def _scored(run: TrainedRun, subject: str, found: Predictions, labels: Tensor) -> Evaluation:
+def _scored(run: TrainedRun, subject: str, found: Answers, labels: Tensor) -> Evaluation:
     names, task = run.schema.targets.names, run.scorer.task
     used = ~labels.isnan().all(1)
     values, y = found.values[used], labels[used]

@@ -24,8 +24,9 @@ from moefast.data.user.tables import MissingColumn
 from moefast.runs.config import normalised
 from moefast.runs.evaluation import Evaluation, evaluate_records, evaluate_split
 from moefast.runs.folder import split_rows
-from moefast.runs.predictions import Predictions, output_names, positive_classes, predict
+from moefast.runs.predictions import Predictions, output_names, positive_classes
 from moefast.runs.trained import TrainedRun
+from moefast.runs.trust import Trust
 
 ROWS_AT_ONCE = 10_000  # of a text table of molecules
 EVALUATION_OPTIONS = ("target", "missing", "edges", "smiles_column", "encoding", "decimal")
@@ -35,7 +36,7 @@ class Run:
     """The models of a run folder, each at its best `val`. `load_run` and `fit` return one."""
 
     def __init__(self, trained: TrainedRun) -> None:
-        self._trained = trained
+        self._trained, self._trust = trained, Trust(trained)
         self.folder, self.models = trained.folder, trained.models
         self.metric, self.scores = trained.metric, trained.scores
         self.classes = output_names(trained.schema.targets)  # the columns of `probabilities`
@@ -55,25 +56,35 @@ class Run:
         edges: Any = None,
         encoding: str | None = None,
         decimal: str | None = None,
+        coverage: float | None = None,
+        embeddings: bool = False,
     ) -> Predictions:
         """The mean over the run's seeds, for whatever `fit` takes, or for a single molecule.
 
         A node task takes one graph, or a table of nodes and one of its `edges`.
         `encoding` and `decimal` say how a file is written, as the flags of those names do.
+        `coverage` is the share of amounts that the `intervals` should hold, by default 0.9.
+        With `embeddings`, the result has each row's vector too.
+
+        Example:
+            >>> from torch_geometric.data import Data
+            >>> edges = torch.tensor([[0, 1], [1, 0]])
+            >>> graphs = [Data(torch.randn(2, 4), edges, y=i % 2) for i in range(40)]
+            >>> run = moefast.fit(graphs, method="erm", split="random", epochs=1, hidden_channels=8)
+            data: ...
+            >>> far = Data(torch.randn(2, 4) + 9, edges)
+            >>> found = run.predict([graphs[0], far], embeddings=True)
+            >>> bool(found.novel[1]), found.embeddings.shape
+            (True, torch.Size([2, 8]))
         """
         self._trained.models = self.models  # the caller may have chosen some of the seeds
         pieces = read_in_pieces(
             self._trained, graphs, ROWS_AT_ONCE, edges, encoding=encoding, decimal=decimal
         )
-        parts = [predict(self._trained, records) for records in pieces]
-        labels, errors = list[Any](), dict[int, str]()
-        for part in parts:
-            errors |= {len(labels) + row: cause for row, cause in part.errors.items()}
-            labels += part.labels
-        shares = [part.probabilities for part in parts if part.probabilities is not None]
-        gate = torch.cat([part.gate for part in parts])
-        values = torch.cat([part.values for part in parts])
-        return Predictions(labels, torch.cat(shares) if shares else None, gate, errors, values)
+        if self._trust.models != self.models:
+            self._trust = Trust(self._trained)
+        parts = [self._trust.predict(records, coverage, embeddings) for records in pieces]
+        return Predictions.joined(parts)
 
     def evaluate(
         self,

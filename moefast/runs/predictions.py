@@ -1,16 +1,14 @@
-"""A trained run's answers for graphs, and the table that `predict` writes of them."""
+"""A trained run's answers for graphs."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from moefast.data.formats.records import Records
 from moefast.data.graphs import Graphs
 from moefast.data.schema import Targets
-from moefast.data.user.reports import warn_of_problems
 from moefast.runs.trained import TrainedRun
 
 
@@ -22,46 +20,100 @@ class Predictions:
     probabilities: Tensor | None  # [rows, classes or targets]; None in regression
     gate: Tensor  # [rows, K]
     errors: dict[int, str]
-    values: Tensor  # internal: the probabilities, or the amounts [rows, targets]
+    uncertainty: Tensor  # [rows], or [rows, targets] if there are several
+    novelty: Tensor  # [rows]
+    novel: Tensor  # [rows], false where the novelty is at most 1
+    calibrated: Tensor | None  # as `probabilities`
+    intervals: Tensor | None  # in regression [rows, 2], or [rows, targets, 2]
+    embeddings: Tensor | None  # [rows, D], if they were asked for
+
+    @classmethod
+    def joined(cls, parts: Sequence["Predictions"]) -> "Predictions":
+        labels, errors = list[Any](), dict[int, str]()
+        for part in parts:
+            errors |= {len(labels) + row: cause for row, cause in part.errors.items()}
+            labels += part.labels
+        members: dict[str, Any] = {"labels": labels, "errors": errors}
+        for name in {field.name for field in fields(cls)} - members.keys():
+            tensors = [getattr(part, name) for part in parts]
+            members[name] = None if tensors[0] is None else torch.cat(tensors)
+        return cls(**members)
 
 
-def predict(run: TrainedRun, records: Records) -> Predictions:
-    graphs, errors = run.encoded(records)
-    warn_of_problems(records, errors, "has no prediction")
-    return predict_graphs(run, graphs, range(len(graphs)), errors)
+class Answers(NamedTuple):
+    """What the models alone say. A row in `errors` is NaN."""
+
+    values: Tensor  # [n, C], the seeds' mean probabilities or amounts
+    gate: Tensor  # [n, K]
+    spread: Tensor  # [n, C], the variance over experts and seeds; NaN if there is only one
+    embeddings: Tensor  # [n, D], the seeds' side by side; no columns unless they were asked for
+    errors: dict[int, str]
+
+    def answered(self) -> Tensor:
+        return (~self.values[:, 0].isnan()).nonzero().flatten()
+
+    def select(self, answered: Tensor) -> "Answers":
+        tensors = self.values, self.gate, self.spread, self.embeddings
+        values, gate, spread, embeddings = (each[answered] for each in tensors)
+        return Answers(values, gate, spread, embeddings, {})
 
 
 def predict_graphs(
-    run: TrainedRun, graphs: Graphs, rows: Sequence[int], errors: dict[int, str]
-) -> Predictions:
+    run: TrainedRun,
+    graphs: Graphs,
+    rows: Sequence[int],
+    errors: dict[int, str],
+    embed: bool = False,
+) -> Answers:
     """For these `rows` of the graphs. `errors` are by position among them."""
     # A molecule is computed once, so that not even rounding tells its copies apart.
     first: dict[Any, int] = {}
     by_text = run.schema.inputs == "molecules" and not run.schema.graph_columns
     keys = (by_text and graphs.texts) or range(len(graphs))
-    source = [
-        row if i in errors else first.setdefault(keys[row], row) for i, row in enumerate(rows)
-    ]
-    distinct = torch.tensor(list(first.values()), dtype=torch.int64)
+    for i, row in enumerate(rows):
+        if i not in errors:
+            first.setdefault(keys[row], row)
+    if not first:
+        return _no_answers(run, len(rows), errors)
+    distinct, places = torch.tensor(list(first.values())), {key: i for i, key in enumerate(first)}
+    source = [0 if i in errors else places[keys[row]] for i, row in enumerate(rows)]
 
-    targets, experts = run.schema.targets, len(run.experts)
-    table = torch.zeros(len(graphs), targets.num_outputs + experts, dtype=torch.float64)
-    for seed in run.models if first else ():
-        parts = []
-        for batch, out in run.outputs(seed, graphs, distinct):
-            gate = batch.asked_rows(out.gate if experts else out.logits[:, :0]).cpu()
-            parts.append(torch.cat([run.scorer.values(batch.asked_rows(out.logits)), gate], 1))
-        table[distinct] += torch.cat(parts) / len(run.models)
-    table = table[source]
-    for row in (~table.isfinite().all(1)).nonzero().flatten().tolist():
-        errors[row] = "the model's output is not finite"
-    table[list(errors)] = torch.nan
+    seeds = [_of_seed(run, seed, graphs, distinct, embed) for seed in run.models]
+    answers, gates, means, variances, vectors = zip(*seeds, strict=True)
+    values, gate = (torch.stack(each).div(len(seeds)).sum(0)[source] for each in (answers, gates))
+    within = torch.stack(variances).mean(0)
+    if len(seeds) > 1:
+        within = within.nan_to_num() + torch.stack(means).var(0, correction=0)
+    spread, embeddings = within[source], torch.cat(vectors, 1)[source]
+    for row in (~torch.cat([values, gate], 1).isfinite().all(1)).nonzero().flatten().tolist():
+        errors.setdefault(row, "the model's output is not finite")
+    for table in (values, gate, spread, embeddings):
+        table[list(errors)] = torch.nan
+    return Answers(values, gate, spread, embeddings, dict(sorted(errors.items())))
 
-    values, gate = table.split([targets.num_outputs, experts], dim=1)
-    labels = predicted_labels(targets, values)
-    labels = [None if row in errors else label for row, label in enumerate(labels)]
-    probabilities = None if targets.task == "regression" else values
-    return Predictions(labels, probabilities, gate, dict(sorted(errors.items())), values)
+
+def _of_seed(
+    run: TrainedRun, seed: int, graphs: Graphs, index: Tensor, embed: bool
+) -> list[Tensor]:
+    """Its values and gate, the mean and variance of its experts' own values, and its vectors."""
+    model, parts = run.models[seed], []
+    for batch, out in run.outputs(seed, graphs, index):
+        with torch.no_grad():
+            opinions = batch.asked_rows(model.opinions_of(out).transpose(0, 1))
+            vectors = model.embedding_of(out) if embed else out.logits[:, :0]
+        each = run.scorer.values(opinions)  # [n, K, C]
+        variance = each.var(1, correction=0) if each.size(1) > 1 else each[:, 0] * torch.nan
+        gate = batch.asked_rows(out.gate if run.experts else out.logits[:, :0]).cpu().double()
+        values, vectors = run.scorer.values(batch.asked_rows(out.logits)), batch.asked_rows(vectors)
+        parts.append((values, gate, each.mean(1), variance, vectors.cpu().float()))
+    return [torch.cat(column) for column in zip(*parts, strict=True)]
+
+
+def _no_answers(run: TrainedRun, rows: int, errors: dict[int, str]) -> Answers:
+    outputs = run.schema.targets.num_outputs
+    table = torch.full((rows, 2 * outputs + len(run.experts)), torch.nan, dtype=torch.float64)
+    values, spread, gate = table.tensor_split([outputs, 2 * outputs], 1)
+    return Answers(values, gate, spread, table[:, :0], dict(sorted(errors.items())))
 
 
 def predicted_labels(targets: Targets, values: Tensor) -> list[Any]:
@@ -72,39 +124,6 @@ def predicted_labels(targets: Targets, values: Tensor) -> list[Any]:
     if targets.task == "multilabel":
         rows = [[pair[p > 0.5] for pair, p in zip(classes, row, strict=True)] for row in rows]
     return rows if len(targets.names) > 1 else [row[0] for row in rows]
-
-
-def prediction_rows(run: TrainedRun, pieces: Iterable[Records]) -> Iterator[Sequence[Any]]:
-    """A header, and for each record its number, its own columns and the results."""
-    done = 0
-    for records in pieces:
-        results = _result_columns(run, predict(run, records))
-        columns: dict[str, Sequence[Any]] = {"row": range(done, done + len(records))}
-        for name, cells in records.columns.items():
-            while name in results or name in columns:
-                name = f"input_{name}"
-            columns[name] = cells
-        columns |= results
-        if not done:
-            yield list(columns)
-        yield from zip(*columns.values(), strict=True)
-        done += len(records)
-
-
-def _result_columns(run: TrainedRun, found: Predictions) -> dict[str, Sequence[Any]]:
-    results: dict[str, Sequence[Any]] = {}
-    if len(names := run.schema.targets.names) == 1:
-        results["prediction"] = found.labels
-    else:
-        for i, name in enumerate(names):
-            results[f"prediction_{name}"] = [row and row[i] for row in found.labels]
-    if found.probabilities is not None:
-        for i, name in enumerate(output_names(run.schema.targets)):
-            results[f"p_{name}"] = found.probabilities[:, i].tolist()
-    for name, positive in zip(names, positive_classes(run.schema.targets) or (), strict=False):
-        results[f"p_{name}={positive}"] = results[f"p_{name}"]
-    results |= {f"gate_{name}": found.gate[:, k].tolist() for k, name in enumerate(run.experts)}
-    return results | {"error": [found.errors.get(row) for row in range(len(found.labels))]}
 
 
 def positive_classes(targets: Targets) -> list[Any] | None:

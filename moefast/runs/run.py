@@ -34,6 +34,7 @@ from moefast.runs.report import closing_table
 from moefast.runs.resuming import resumed_options
 from moefast.runs.runner import Runner, Work
 from moefast.runs.safe_route import choose_route, with_safe_route
+from moefast.runs.trust import store_calibration
 from moefast.runs.watch import Watch
 from moefast.training import metrics
 from moefast.training.loop import Trainer
@@ -77,6 +78,8 @@ def start_run(
         if run_folder.has_trained(folder):
             raise FloatingPointError(f"{error}, in a new run: {folder} is kept") from error
         raise
+    if team.is_leader:
+        store_calibration(folder, job.dataset, runner.device or torch.device("cpu"))
     return Outcome(folder, closing_table(runs, job.scorer.metric))
 
 

@@ -3,6 +3,7 @@
 import hashlib
 from pathlib import Path
 
+from moefast.data.benchmarks.at_hand import require_leave_to_fetch
 from moefast.data.formats.text_file import plain_or_compressed, read_bytes
 
 HOST = "https://raw.githubusercontent.com"
@@ -24,6 +25,7 @@ def fetch(pins: Pins, folder: Path) -> dict[str, bytes]:
 def _download(address: str, sha256: str, path: Path) -> Path:
     import pooch
 
+    require_leave_to_fetch()
     try:
         return Path(pooch.retrieve(url := f"{HOST}/{address}", sha256, path.name, path.parent))
     except OSError as error:

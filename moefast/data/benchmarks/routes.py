@@ -13,6 +13,7 @@ import numpy as np
 
 from moefast.common.storage import cache_folder
 from moefast.data.benchmarks import good, hiv, motif, pinned, sentences, twitch, webkb
+from moefast.data.benchmarks.at_hand import require_leave_to_fetch
 from moefast.data.cache import cached
 from moefast.data.formats.text_file import read_bytes, required
 from moefast.data.graphs import Built
@@ -57,7 +58,12 @@ def embed_sentences(request: Request) -> tuple[Built, str] | None:
     labels = (-1, 0, 1) if request.name == "twitter" else (0, 1)
     trees = sentences.read_trees(path, labels)
     key = f"{request.name}-trees-{_digest(trees)}"
-    graphs, _ = cached(key, len(labels), lambda: (sentences.sentence_graphs(trees), {}))
+
+    def embedded() -> Built:
+        require_leave_to_fetch()
+        return sentences.sentence_graphs(trees), {}
+
+    graphs, _ = cached(key, len(labels), embedded)
     rng = np.random.default_rng(request.seed)
     splits, env_id = covariate_split(graphs.node_ptr.diff(), 0.5, 0.25, 0.15, rng)
     graphs = replace(graphs, env_id=env_id, texts=[tree.tokens for tree in trees])
@@ -115,7 +121,11 @@ def official(
     members = paths(folder, request.domain, request.shift)
     read = partial(good.read_network if nodes else good.read_splits, num_classes=classes)
     if good_root is None:
-        download = partial(good.download_splits, folder, members, read)
+
+        def download() -> Built:
+            require_leave_to_fetch()
+            return good.download_splits(folder, members, read)
+
         built = cached(f"{key}-hub-{good.REVISION[:12]}", classes, download)
         return built, "GOOD's official archive, downloaded"
     root = Path(good_root).expanduser().resolve()
