@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from moefast.analysis.figures import new_figure, png
-from moefast.analysis.markup import printable
-from moefast.analysis.score_figures import literal
+from moefast.analysis.score_figures import short_label
 from moefast.data.schema import Targets
 from moefast.runs.evaluation import Evaluation
 
@@ -23,17 +22,12 @@ def evaluation_figure(evaluation: Evaluation, targets: Targets) -> bytes:
         labels = (labels == torch.arange(len(names))).double().where(~labels.isnan(), math.nan)
     first = int(targets.task == "classification" and len(names) == 2)
     columns = [i for i in range(first, len(names)) if not labels[:, i].isnan().all()]
-    drawn = {i: _short(names[i]) for i in columns[:MOST_DRAWN]}
+    drawn = {i: short_label(names[i], 44) for i in columns[:MOST_DRAWN]}
     draw = _amounts if targets.task == "regression" else _probabilities
     figure = draw(evaluation, labels, drawn)
     if len(drawn) < len(columns):
         figure.suptitle(f"The first {len(drawn)} of {len(columns)}")
     return png(figure)
-
-
-def _short(name: str) -> str:
-    name = printable(name)
-    return literal(name if len(name) <= 44 else name[:43] + "…")
 
 
 def _diagonal(axes: Any, start: float = 0) -> None:

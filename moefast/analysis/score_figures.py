@@ -8,11 +8,17 @@ import numpy as np
 from torch import Tensor
 
 from moefast.analysis.figures import new_figure, png
+from moefast.analysis.markup import printable
 from moefast.training.scoring import TITLES, display_factor
 
 
 def literal(text: str) -> str:
     return text.replace("$", r"\$")  # else Matplotlib reads mathematics
+
+
+def short_label(name: str, most: int) -> str:
+    name = printable(name)
+    return literal(name if len(name) <= most else name[: most - 1] + "…")
 
 
 def _points(

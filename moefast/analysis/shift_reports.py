@@ -12,6 +12,7 @@ from moefast.analysis.markup import printable
 from moefast.common.checks import check_at_least
 from moefast.common.storage import JsonFormat, write_bytes
 from moefast.data.formats.records import Records
+from moefast.data.graphs import Dataset, Graphs
 from moefast.data.loader import Loader
 from moefast.data.user.reports import warn_of_problems
 from moefast.runs.config import deciding_options
@@ -85,18 +86,25 @@ def invariance(run: TrainedRun) -> Report:
     return Report(lines, numbers, score_figures.invariance_figure(matrix, names))
 
 
+def new_rows(
+    run: TrainedRun, dataset: Dataset, records: Records | None, split: str | None
+) -> tuple[Graphs, torch.Tensor]:
+    """The rows of `records` that can be read, or else those of a split."""
+    if records is None:
+        return dataset.graphs, dataset.splits[chosen_split(dataset, split)]
+    graphs, errors = records.encoded(run.schema)
+    warn_of_problems(records, errors, "is left out")
+    if not len(index := torch.tensor([row for row in range(len(graphs)) if row not in errors])):
+        raise ValueError("no row of the file can be read")
+    return graphs, index
+
+
 def discover(
     run: TrainedRun, records: Records | None, split: str | None, transform: str | None
 ) -> Report:
     """The shifts that the gate sees in `records`, or else in a split, after any `transform`."""
     dataset = run.open_dataset()
-    if records is None:
-        graphs, index = dataset.graphs, dataset.splits[chosen_split(dataset, split)]
-    else:
-        graphs, errors = records.encoded(run.schema)
-        warn_of_problems(records, errors, "is left out")
-        if not len(index := torch.tensor([row for row in range(len(graphs)) if row not in errors])):
-            raise ValueError("no row of the file can be read")
+    graphs, index = new_rows(run, dataset, records, split)
     source = shifts.shift_mixture(run, dataset.graphs, shifts.source_rows(dataset), IDENTITY)[0]
     probability, share = shifts.shift_mixture(run, graphs, index, transform or IDENTITY)
     # Transforms that are common in training get high probabilities anywhere.

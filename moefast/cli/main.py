@@ -14,7 +14,7 @@ COMMANDS = {
     "tune": "search for a method's best settings",
     "compare": "train several methods on several datasets, and write a table",
     "explain": "draw the subgraphs that a run's experts keep",
-    "shifts": "study how runs behave under distribution shifts",
+    "shifts": "show how a file differs from a run's data, and how runs behave under shifts",
     "parse": "parse the texts of Twitter or SST2 into trees",
     "doctor": "check the kernels on this machine, and time them",
 }

@@ -71,7 +71,8 @@ class Likeness:
         squares = self._squares(kept.select(own))
         itself = torch.zeros(len(own), len(self.rows)).fill_diagonal_(torch.inf)
         self.units = {name: _unit(each, itself) for name, each in squares.items()}
-        self.limit = _unit(self._joined(squares), itself)
+        self.limit = _unit(joined := self._joined(squares), itself)
+        self.held_out = ((joined + itself).amin(1) / self.limit).sqrt().double()  # their novelty
 
     def nearest(self, graphs: Graphs, rows: Tensor) -> Nearest:
         novelty, neighbours = [], []

@@ -27,10 +27,10 @@ MOST_ATOMS, LONGEST_SMILES = 2000, 20_000
 MOLECULES_PER_TASK = 500
 FEWEST_TASKS_PER_PROCESS = 2
 
-_CHIRALITY = ("CHI_UNSPECIFIED", "CHI_TETRAHEDRAL_CW", "CHI_TETRAHEDRAL_CCW")
-_HYBRIDISATION = ("UNSPECIFIED", "S", "SP", "SP2", "SP3", "SP3D", "SP3D2")
-_BOND_TYPES = ("SINGLE", "DOUBLE", "TRIPLE", "AROMATIC")
-_STEREO = ("STEREONONE", "STEREOZ", "STEREOE", "STEREOCIS", "STEREOTRANS")
+CHIRALITY = ("CHI_UNSPECIFIED", "CHI_TETRAHEDRAL_CW", "CHI_TETRAHEDRAL_CCW")
+HYBRIDISATION = ("UNSPECIFIED", "S", "SP", "SP2", "SP3", "SP3D", "SP3D2")
+BOND_TYPES = ("SINGLE", "DOUBLE", "TRIPLE", "AROMATIC")
+STEREO = ("STEREONONE", "STEREOZ", "STEREOE", "STEREOCIS", "STEREOTRANS")
 _DONORS = (1, 5, 6, 7, 8, 9, 15, 16, 17, 33, 34, 35, 53)  # where a dative bond starts
 
 
@@ -155,8 +155,8 @@ def rebuilt(
     They are not sanitised, so that a graph which has lost some edges is a molecule too.
     """
     rd = chem()
-    hybridisations = [getattr(rd.HybridizationType, name) for name in (*_HYBRIDISATION, "OTHER")]
-    bond_types = [getattr(rd.BondType, name) for name in ("DATIVE", *_BOND_TYPES)]
+    hybridisations = [getattr(rd.HybridizationType, name) for name in (*HYBRIDISATION, "OTHER")]
+    bond_types = [getattr(rd.BondType, name) for name in ("DATIVE", *BOND_TYPES)]
     built, owners, places = [rd.RWMol() for _ in range(count)], batch.tolist(), []
     for owner, row in zip(owners, atoms.tolist(), strict=True):
         number, _, _, charge, hydrogens, radicals, hybridisation, aromatic, _ = row
@@ -190,9 +190,9 @@ def _featurise_task(
     def positions(kind: Any, names: Sequence[str], first: int = 0) -> dict[Any, int]:
         return {getattr(kind, name): i for i, name in enumerate(names, first)}
 
-    chirality, stereo = positions(rd.ChiralType, _CHIRALITY), positions(rd.BondStereo, _STEREO)
-    hybridisation = positions(rd.HybridizationType, _HYBRIDISATION)
-    bond_types = positions(rd.BondType, _BOND_TYPES, first=1)
+    chirality, stereo = positions(rd.ChiralType, CHIRALITY), positions(rd.BondStereo, STEREO)
+    hybridisation = positions(rd.HybridizationType, HYBRIDISATION)
+    bond_types = positions(rd.BondType, BOND_TYPES, first=1)
     atoms, bonds, rows = array("h"), array("h"), []
     for written in smiles:
         try:
