@@ -13,7 +13,8 @@ from moefast.data.config import IN_MEMORY, DataConfig
 from moefast.models import METHODS
 from moefast.runs.config import LOCATIONS, RunConfig, normalised, option_names
 from moefast.runs.extensions import require_registered
-from moefast.runs.folder import CONFIG
+from moefast.runs.folder import CONFIG, read_folds
+from moefast.runs.folds import fold_folder
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -37,6 +38,11 @@ def read_config_file(parser: Parser, flags: dict[str, Any]) -> dict[str, Any]:
     """Take --config out of `flags`, and return what its file holds."""
     if (path := flags.pop("config", None)) is None:
         return {}
+    if (folder := path.parent if path.name == "folds.json" else path).is_dir() and read_folds(
+        folder
+    ):
+        first = _options_of_run(fold_folder(folder, 0) / "config.json", flags, is_repeat=False)
+        return {name: value for name, value in first.items() if name != "fold"}
     if _is_of_run(path):
         is_repeat = parser.prog.endswith("train") and not flags.keys() & _deciding_names()
         return _options_of_run(path / "config.json" if path.is_dir() else path, flags, is_repeat)

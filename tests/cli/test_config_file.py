@@ -50,6 +50,14 @@ def test_flags_override_the_file_and_a_run_is_repeated_from_its_own(monkeypatch)
     assert options("c").items() >= {"lr": 0.01, "backbone": "gin-virtual"}.items()  # not motif's
 
 
+def test_the_folder_of_a_cross_validation_repeats_all_folds():
+    torch.save(random_graphs(3, sizes=[4] * 30), "own.pt")
+    flags = "--data own.pt --method erm --hidden-channels 4 --epochs 1 --folds 2 --out first"
+    assert train.main(flags.split()) == train.main(["--config", "first", "--out", "again"]) == 0
+    for fold in ("fold-0", "fold-1"):
+        assert_same_run(Path("again", fold), Path("first", fold))
+
+
 def test_a_runs_config_leaves_tune_what_was_not_chosen():
     pytest.importorskip("optuna", reason="needs the extra `tune`")
     assert run(train, TINY, "--out", "a", "--lr", "0.02") == 0

@@ -3,6 +3,7 @@
 import csv
 import os
 import signal
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -14,6 +15,7 @@ from moefast.runs import runner
 from moefast.runs.checkpoints import SeedFolder
 from moefast.runs.run import Job
 from moefast.runs.search import Search
+from moefast.runs.workers.errand import Errand, Relay
 from moefast.runs.workers.pool import Pool, WorkerDied
 from tests.helpers import random_graphs
 from tests.runs.test_run import assert_refused, assert_same_run, train
@@ -21,6 +23,14 @@ from tests.runs.test_search import trials_in
 
 pytestmark = pytest.mark.usefixtures("registries")
 SMALL = {"hidden_channels": 8, "num_layers": 1, "epochs": 3}
+MODULE = """
+import moefast
+
+class Plain(moefast.ERM):
+    pass
+
+moefast.register_method("plain", Plain)
+"""
 
 
 @pytest.fixture
@@ -57,14 +67,25 @@ def assert_one_epoch_was_lost(steps):
     assert again == [0, 0, 1]
 
 
-def test_a_table_from_workers_is_that_of_one_process(tmp_path, begun, capsys):
+def test_a_table_from_workers_is_that_of_one_process(tmp_path, begun, capsys, monkeypatch):
     pytest.importorskip("optuna", reason="needs the extra `tune`")
     torch.save(random_graphs(3, sizes=[4] * 40), own := tmp_path / "own.pt")
-    flags = "--methods fragile erm --datasets motif --num-graphs 60 --seeds 0 1 --trials 2"
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (module := tmp_path / "plain_lab.py").write_text(MODULE)
+    flags = "--methods fragile plain --datasets motif --num-graphs 60 --seeds 0 1 --trials 2"
     flags += " --hidden-channels 8 --num-layers 1 --epochs 3 --split random"
     tables = []
     for name, jobs in [("one", "1"), ("two", "2")]:
-        more = ["--data", str(own), "--jobs", jobs, "--out", str(tmp_path / name)]
+        more = [
+            "--import",
+            str(module),
+            "--data",
+            str(own),
+            "--jobs",
+            jobs,
+            "--out",
+            str(tmp_path / name),
+        ]
         assert compare.main([*flags.split(), *more]) == 0
         with (tmp_path / name / "table.csv").open(encoding="utf-8-sig") as file:
             tables.append([row[:-1] for row in csv.reader(file)])  # but for the minutes
@@ -76,7 +97,7 @@ def test_a_table_from_workers_is_that_of_one_process(tmp_path, begun, capsys):
         )
     assert_one_epoch_was_lost(begun)
     printed = capsys.readouterr()
-    assert "own/erm  seed 1  epoch 3/3" in printed.out
+    assert "own/plain  seed 1  epoch 3/3" in printed.out
     assert "died, and another goes on after epoch 2" in printed.err
     assert not list(tmp_path.glob("two/*/*/trial-*/graphs.safetensors"))
 
@@ -140,6 +161,18 @@ def test_a_workers_error_is_the_commands_and_finished_seeds_are_not_sent(tmp_pat
     fit(graphs, seeds=[0, 1], **options)
     assert list(fit(graphs, seeds=[2], resume=True, **options).models) == [0, 1, 2]
     assert stand_ins[0].started.count(tmp_path / "run") == 3
+
+
+def test_an_error_that_cannot_be_rebuilt_keeps_its_text(tmp_path):
+    class Unfit(Exception):
+        def __init__(self, name, size):
+            super().__init__(f"{name} has {size} nodes")
+
+    def fail(device):
+        raise Unfit("a graph", 0)
+
+    with pytest.raises(RuntimeError, match="Unfit: a graph has 0 nodes"):
+        Errand(fail, {}, Relay(tmp_path / "messages", "run"))(torch.device("cpu"))
 
 
 def test_folds_from_workers_are_those_of_one_process(tmp_path, stand_ins):

@@ -95,7 +95,7 @@ class ClusterJob:
         if not has_result:
             raise WorkerDied(f"see {job.paths.stdout}")
         if error is not None:
-            raise error
+            raise error from RuntimeError(f"the worker's traceback is in {job.paths.stdout}")
         return result
 
     def stop(self) -> None:

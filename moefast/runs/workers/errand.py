@@ -53,7 +53,21 @@ class Errand:
         name, instruction_set = self.backend
         backend = use_backend(name, instruction_set=instruction_set) if name else nullcontext()
         with self.relay.sending(), backend:
-            return call(device)
+            try:
+                return call(device)
+            except Exception as error:
+                if _can_travel(error):
+                    raise
+                raise RuntimeError(f"{type(error).__name__}: {error}") from error
+
+
+def _can_travel(error: Exception) -> bool:
+    """A user's exception with arguments of its own is often pickled, and then not rebuilt."""
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        return False
+    return True
 
 
 class Relay:
