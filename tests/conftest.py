@@ -79,6 +79,7 @@ BACKENDS = [
 
 def pytest_addoption(parser):
     parser.addoption("--interpret-all", action="store_true", help="run slow_to_interpret too")
+    parser.addoption("--export-all", action="store_true", help="export every method")
 
 
 def pytest_runtest_setup(item):

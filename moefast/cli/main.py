@@ -11,6 +11,7 @@ COMMANDS = {
     "train": "train a method on a dataset, or on your own graphs",
     "predict": "write a run's predictions for a file",
     "evaluate": "score a run on a labelled file, or on one of its splits",
+    "export": "write a run as a program that needs only PyTorch",
     "tune": "search for a method's best settings",
     "compare": "train several methods on several datasets, and write a table",
     "explain": "draw the subgraphs that a run's experts keep",

@@ -48,7 +48,7 @@ class Coding:
                 f"the {name}s have {floats.size(1)} float and {categories.size(1)} integer "
                 f"features, and the run's had {self.width} and {len(self.vocabularies)}"
             )
-        unknown = torch.zeros(len(floats), dtype=torch.bool)
+        unknown = torch.zeros(floats.size(0), dtype=torch.bool)
         if not self.vocabularies:
             return floats if self.width else None, unknown
         codes = torch.empty(categories.shape, dtype=torch.int64)

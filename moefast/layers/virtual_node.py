@@ -20,4 +20,5 @@ def updated(
 def with_virtual_node(x: Rows, virtual: Tensor | None, plan: GraphPlan) -> Tensor:
     if virtual is None:
         return activate(x)
-    return activate(x) + (virtual if virtual.size(1) == 1 else spread(virtual, plan))
+    is_shared = isinstance(rows := virtual.size(1), int) and rows == 1  # export's B is a symbol
+    return activate(x) + (virtual if is_shared else spread(virtual, plan))

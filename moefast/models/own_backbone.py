@@ -98,7 +98,9 @@ class OwnBackbone(Backbone):
             mask = None if edge_weight is None else _of_expert(edge_weight, k)
             with self._masked(module, mask, edge_index):
                 results.append(module(_of_expert(h, k), edge_index, **edges, **shared))
-            check_shape(f"the result of the backbone {self.name}", results[k], (len(x), self.width))
+            check_shape(
+                f"the result of the backbone {self.name}", results[k], (x.size(0), self.width)
+            )
         if self.training and not self.has_reported:
             self._report()
         return torch.stack(results)

@@ -66,6 +66,21 @@ def _build_plan(
     _group_by(node_graph[source], bounds, out["edge_ptr"], out["graph_edge"])
 
 
+def plain_plan(edge_index: Tensor, batch: Tensor | None, nodes: int, graphs: int) -> _Plan:
+    """Unchecked, and of PyTorch's own operators, for a program that runs without moefast."""
+
+    def grouped(keys: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+        values, items = keys.sort(stable=True)
+        bounds = torch.arange(groups + 1, dtype=torch.int32, device=keys.device)
+        return torch.searchsorted(values, bounds, out_int32=True), items.int()
+
+    source, target = edge_index.int()
+    node_graph = source.new_zeros(nodes) if batch is None else batch.int()
+    adjacency = source, target, *grouped(target, nodes), *grouped(source, nodes)
+    members = node_graph, grouped(node_graph, graphs)[0], *grouped(node_graph[source], graphs)
+    return dict(zip(plan_op.results, adjacency + members, strict=True))  # type: ignore[return-value]
+
+
 def _group_rows(kernels: str, index: Tensor, groups: int) -> _Groups:
     ptr, order = (index.new_empty(size, dtype=torch.int32) for size in (groups + 1, index.size(0)))
     return {"ptr": ptr, "order": order}

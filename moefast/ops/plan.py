@@ -11,7 +11,7 @@ from torch import Tensor
 from moefast.common.checks import check_index_type, check_shape
 from moefast.common.operands import Adjacency
 from moefast.ops import backend
-from moefast.ops.grouping import group_rows_op, plan_op
+from moefast.ops.grouping import group_rows_op, plain_plan, plan_op
 
 MAX_SIZE = 2**31 - 2  # indices are int32
 
@@ -73,7 +73,10 @@ class GraphPlan:
         self.device, self._has_batch = edge_index.device, batch is not None
         self._derived: dict[Hashable, Any] = {}
         kernels = backend.kernels_for(edge_index) if edge_index.is_cpu else ""
-        found = plan_op(kernels, edge_index, batch, num_nodes, num_graphs, check)
+        if torch.compiler.is_exporting() and backend.requested()[0] == "reference":
+            found = plain_plan(edge_index, batch, num_nodes, num_graphs)
+        else:
+            found = plan_op(kernels, edge_index, batch, num_nodes, num_graphs, check)
         self._adjacency = Adjacency(*[found[name] for name in Adjacency._fields])
         self._membership = Membership(*[found[name] for name in Membership._fields])
 

@@ -77,12 +77,10 @@ class Run:
             >>> bool(found.novel[1]), found.embeddings.shape
             (True, torch.Size([2, 8]))
         """
-        self._trained.models = self.models  # the caller may have chosen some of the seeds
+        self._follow_models()
         pieces = read_in_pieces(
             self._trained, graphs, ROWS_AT_ONCE, edges, encoding=encoding, decimal=decimal
         )
-        if self._trust.models != self.models:
-            self._trust = Trust(self._trained)
         parts = [self._trust.predict(records, coverage, embeddings) for records in pieces]
         return Predictions.joined(parts)
 
@@ -111,6 +109,19 @@ class Run:
         """
         self._trained.models = self.models
         return evaluate(self._trained, graphs, y, split, options)
+
+    def export(self, path: str | os.PathLike[str] | None = None) -> Path:
+        """Write `predict` as a torch.export program, by default to model.pt2 in the folder."""
+        from moefast.runs.export.program import export_run  # torch.export is slow to import
+
+        self._follow_models()
+        labels = {name: getattr(self, name) for name in ("classes", "positive_classes", "experts")}
+        return export_run(self._trust, None if path is None else Path(path).expanduser(), labels)
+
+    def _follow_models(self) -> None:
+        self._trained.models = self.models  # the caller may have chosen some of the seeds
+        if self._trust.models != self.models:
+            self._trust = Trust(self._trained)
 
 
 def load_run(folder: str | os.PathLike[str], device: str | torch.device = "cpu") -> Run:

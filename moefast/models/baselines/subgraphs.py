@@ -70,7 +70,7 @@ def ranks_in_graphs(scores: Tensor, graph: Tensor) -> Tensor:
     """Each item's place among those of its graph, by falling score and from 0."""
     order = scores.detach().argsort(descending=True, stable=True)
     graphs, by_graph = graph[order].sort(stable=True)
-    places = torch.arange(len(graph), device=graph.device) - torch.searchsorted(graphs, graphs)
+    places = torch.arange(graph.size(0), device=graph.device) - torch.searchsorted(graphs, graphs)
     return torch.empty_like(order).scatter_(0, order[by_graph], places)
 
 
@@ -93,7 +93,7 @@ def subgraph(inputs: Inputs, edges: Tensor, nodes: Tensor | None = None) -> Inpu
     nodes = touched_nodes(plan, edges) if nodes is None else nodes
     edge_index = (nodes.cumsum(0) - 1)[edge_index_of(plan)[:, edges]]
     graph = node_graphs(plan)[nodes]
-    plan = GraphPlan(edge_index, len(graph), graph, plan.num_graphs, check=False)
+    plan = GraphPlan(edge_index, graph.size(0), graph, plan.num_graphs, check=False)
     edge_attr = None if inputs.edge_attr is None else inputs.edge_attr[edges]
     return replace(inputs, x=inputs.x[nodes], edge_attr=edge_attr, plan=plan)
 

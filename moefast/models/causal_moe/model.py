@@ -300,5 +300,5 @@ class CausalMoE(Method):
 def _dropped_part(z: Tensor, inputs: Inputs, edge_mask: Tensor) -> Tensor:
     """The mean of z [N, H] over the sources of the edges that each expert dropped: [K, B, H]."""
     dropped = 1 - edge_mask
-    count = inputs.pool(aggregate(dropped.new_ones(len(z), 1), inputs.plan, dropped), "sum")
+    count = inputs.pool(aggregate(dropped.new_ones(z.size(0), 1), inputs.plan, dropped), "sum")
     return inputs.pool(aggregate(z, inputs.plan, dropped), "sum") / count.clamp(min=1)

@@ -1,0 +1,1 @@
+"""A run as a torch.export program, which needs only PyTorch."""
