@@ -15,7 +15,7 @@ from moefast.common.operands import Activation, MessageWeights, Mlp, Rows
 from moefast.common.registry import Registry
 from moefast.layers import virtual_node
 from moefast.layers.gat import Gat, by_head, gat
-from moefast.layers.gcn import gcn
+from moefast.layers.gcn import degree_normalised, gcn
 from moefast.layers.gin import gin
 from moefast.layers.linear import Linear, linear
 from moefast.layers.lookup import Lookup
@@ -128,6 +128,20 @@ class VirtualGIN(GIN):
         super().__init__(shape, has_virtual=True)
 
 
+class NormalisedGIN(GIN):
+    """A hub's sum grows with the root of its degree, and so stays nearer to what training saw."""
+
+    def forward(
+        self,
+        x: Tensor,
+        plan: GraphPlan,
+        edge_attr: Tensor | None = None,
+        edge_weight: Tensor | None = None,
+    ) -> Tensor:
+        edge_weight = degree_normalised(edge_weight, plan, next(self.parameters()).dtype)
+        return super().forward(x, plan, edge_attr, edge_weight)
+
+
 class GCN(Backbone):
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
@@ -201,7 +215,14 @@ class GAT(Backbone):
 
 
 BACKBONES = Registry[Callable[[Shape], Backbone]](
-    "backbone", {"gin": GIN, "gin-virtual": VirtualGIN, "gcn": GCN, "gat": GAT}
+    "backbone",
+    {
+        "gin": GIN,
+        "gin-virtual": VirtualGIN,
+        "gin-normalised": NormalisedGIN,
+        "gcn": GCN,
+        "gat": GAT,
+    },
 )
 
 

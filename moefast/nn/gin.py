@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from moefast.common.operands import Activation, MessageWeights, Rows
+from moefast.layers.gcn import degree_normalised
 from moefast.layers.gin import gin
 from moefast.layers.lookup import Lookup
 from moefast.nn.linear import GroupedEmbedding, GroupedLinear, GroupedMLP
@@ -77,9 +78,10 @@ class GroupedGIN(nn.Module):
         edge_channels: Features | None = None,
         self_weight: float = 1.0,
         shared_edge_encoder: bool = False,
+        normalise_sums: bool = False,
     ) -> None:
         super().__init__()
-        self.dropout = dropout
+        self.dropout, self.normalise_sums = dropout, normalise_sums
         self.embedding = None
         if not isinstance(in_channels, int):
             self.embedding = GroupedEmbedding(num_experts, in_channels, hidden_channels)
@@ -109,6 +111,8 @@ class GroupedGIN(nn.Module):
         seeds: Tensor | None = None,
     ) -> Activation:
         seeds = self.draw_seeds(x.device) if seeds is None else seeds
+        if self.normalise_sums:
+            edge_weight = degree_normalised(edge_weight, plan, next(self.parameters()).dtype)
         h: Any = x[None] if self.embedding is None else self.embedding.distinct(x)
         for layer, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
             if layer == 0 or conv.edge_encoder is not None:

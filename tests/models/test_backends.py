@@ -20,6 +20,7 @@ VARIANTS = {
     "one expert": {"in_channels": 5, "num_experts": 1},
     "paper": {"in_channels": 5, "recipe": "paper", "num_environments": 2},
     "symmetric": {"in_channels": 5, "symmetric": True, "noise": "logistic", "pooling": "sum"},
+    "normalised": {"in_channels": 2, "normalise_sums": True, "pooling": "max"},
     "float edges": {"in_channels": 5, "edge_channels": 3},
     "molecules": {"in_channels": (9, 4), "edge_channels": (5, 2)},
 }

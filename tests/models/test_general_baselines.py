@@ -35,7 +35,7 @@ def case(env_id, losses=None, logits=None, y=None, embedding=None):
     return Labelled(logits, embedding, y, losses, torch.tensor(env_id))
 
 
-@pytest.mark.parametrize("backbone", ["gin", "gin-virtual", "gcn", "gat"])
+@pytest.mark.parametrize("backbone", ["gin", "gin-virtual", "gin-normalised", "gcn", "gat"])
 def test_a_backbone_under_masks_and_renumbering(backbone):
     encoder, (edge_index, batch) = build("erm", backbone=backbone).encoder.eval(), random_edges([9])
     x, plan, ones, order = (

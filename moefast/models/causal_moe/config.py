@@ -107,6 +107,7 @@ class CausalMoEConfig:
         "what standardises the gate's inputs in evaluation; with batch, an answer depends on it",
         choices=("running", "batch"),
     )
+    normalise_sums: bool = option(False, "divide each message by the root of its ends' degrees")
 
     def __post_init__(self) -> None:
         check_options(self)

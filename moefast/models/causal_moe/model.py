@@ -94,7 +94,8 @@ class CausalMoE(Method):
 
         experts, width = num_experts, hidden_channels
         gin = self.in_channels, width, num_layers, dropout, self.edge_channels, config.self_weight
-        self.encoder = GroupedGIN(1, *gin, config.shared_edge_encoder)
+        variant = config.shared_edge_encoder, config.normalise_sums
+        self.encoder = GroupedGIN(1, *gin, *variant)
         self.masker = EdgeMasker(
             experts,
             width,
@@ -103,7 +104,7 @@ class CausalMoE(Method):
             symmetric=config.symmetric,
             eval_mask=config.eval_mask,
         )
-        self.experts = GroupedGIN(experts, *gin, config.shared_edge_encoder)
+        self.experts = GroupedGIN(experts, *gin, *variant)
         self.heads = GroupedMLP(experts, width, width, num_classes)
         self.gate = EntmaxGate(gate_features.NUM_FEATURES[config.gate_features], alpha=config.alpha)
         full = config.gate_features == "full"
