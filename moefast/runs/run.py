@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from moefast.data.graphs import Dataset
 from moefast.data.loader import Loader
 from moefast.data.schema import level_of
 from moefast.models import check_graph_inputs
-from moefast.ops.backend import Backend, backend_for
+from moefast.ops.backend import GPU_KERNELS, Backend, backend_for, requested, use_backend
 from moefast.runs import folder as run_folder
 from moefast.runs.checkpoints import Blueprint, SeedFolder, is_any_seed_held, read_checkpoint
 from moefast.runs.config import RunConfig, normalised
@@ -79,7 +79,9 @@ def start_run(
             raise FloatingPointError(f"{error}, in a new run: {folder} is kept") from error
         raise
     if team.is_leader:
-        store_calibration(folder, job.dataset, runner.device or torch.device("cpu"))
+        is_out_of_reach = runner.device is None and requested()[0] in GPU_KERNELS
+        with use_backend("reference") if is_out_of_reach else nullcontext():
+            store_calibration(folder, job.dataset, job.device)
     return Outcome(folder, closing_table(runs, job.scorer.metric))
 
 

@@ -116,6 +116,15 @@ def test_a_run_through_submitit_is_that_of_one_process(tmp_path, begun):
     assert not list(tmp_path.rglob("*.pkl"))
 
 
+def test_the_command_needs_none_of_the_clusters_gpus(tmp_path):
+    pytest.importorskip("submitit", reason="needs the extra `cluster`")
+    assert train(tmp_path) == 0
+    (tmp_path / "calibration.safetensors").unlink()
+    flags = ["--executor", "local", "--device", "cuda", "--backend", "cuda"]
+    assert train(tmp_path, "--resume", *flags) == 0  # with no seed left to send
+    assert (tmp_path / "calibration.safetensors").exists()
+
+
 class StandIn:
     """A worker in this process, which spares the imports."""
 
