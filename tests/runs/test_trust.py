@@ -140,6 +140,7 @@ def test_methods_give_it_all(tmp_path, method, make):
 
 def test_the_table_of_a_forest_with_two_targets(tmp_path, capsys, monkeypatch):
     pytest.importorskip("rdkit", reason="needs the extra `chem`")
+    monkeypatch.setattr("moefast.models.baselines.forest.MOST_TREES", 10)
     rows = [(smiles, label, int("Cl" in smiles)) for _, smiles, label in ROWS]
     table = write_table(tmp_path / "a.csv", rows, ("smiles", "n", "cl"))
     run = moefast.fit(table, method="forest", split="random", out=tmp_path / "run")
