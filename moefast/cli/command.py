@@ -122,6 +122,9 @@ def command(on_interrupt: str) -> Callable[[Callable[..., None]], Callable[..., 
             message = str(error)
             if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or _NO_MEMORY in message:
                 message = "out of memory: try a lower --batch-size, or a smaller model"
+            if isinstance(error, UnicodeEncodeError) and error.encoding != "utf-8":
+                letter = ascii(error.object[error.start])
+                message = f"the output's encoding cannot hold {letter}: set PYTHONUTF8=1"
             print(f"error: {' '.join(message.split())}", file=sys.stderr)
             return 2
         return 0

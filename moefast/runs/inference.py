@@ -160,7 +160,7 @@ def evaluate(
             raise ValueError("give the labels as y, or name their columns with target; not both")
         records = with_labels(records, y, source)
         labels["target"] = records.label_columns
-    own = {"missing": run.config.data.missing, "decimal": options.get("decimal")}
+    own: dict[str, Any] = {"missing": run.config.data.missing, "decimal": options.get("decimal")}
     return evaluate_records(run, records, DataConfig(data=IN_MEMORY, **own | labels))
 
 

@@ -1,5 +1,6 @@
 """Novelty, uncertainty, calibration, intervals and embeddings."""
 
+import io
 import math
 import shutil
 from pathlib import Path
@@ -163,6 +164,10 @@ def test_the_table_of_a_forest_with_two_targets(tmp_path, capsys, monkeypatch):
     assert lines[3][first:-1] == [""] * vectors.embeddings.size(1)
     refused = predict.main([str(run.folder), str(new), "--coverage", "0.9"])
     assert_refused(capsys, refused, "coverage is for the intervals of amounts")
+
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    write_table(new, [("CCO", "éthanol")], ("smiles", "name"))
+    assert_refused(capsys, predict.main([str(run.folder), str(new)]), "set PYTHONUTF8=1")
 
 
 def test_a_coverage_in_percent_is_refused(amounts):

@@ -66,7 +66,7 @@ def _number_classes(column: Column, names: list[str], config: DataConfig) -> Non
     words.blank_out(
         column, [None, *marks], "that are taken as missing (--missing lists such marks)"
     )
-    changes = {}
+    changes: dict[Value, Value] = {}
     for value in column.counts:
         number = numbers.get(_plain(value))
         changes[value] = _synonym(column, value, classes) if number is None else number
