@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from moefast.cli.command import Parser, command
-from moefast.runs.export.program import DEFAULT_NAME
+from moefast.runs.folder import PROGRAM_FILE
 from moefast.runs.inference import load_run
 
 
@@ -11,7 +11,7 @@ from moefast.runs.inference import load_run
 def main(arguments: Sequence[str] | None) -> None:
     parser = Parser(prog="moefast export", description=__doc__)
     parser.add_path("run", "RUN", "a run folder")
-    parser.add_path("--out", "FILE", f"the .pt2 file to write (default: RUN/{DEFAULT_NAME})")
+    parser.add_path("--out", "FILE", f"the .pt2 file to write (default: RUN/{PROGRAM_FILE})")
     parser.add_import_option()
     given = vars(parser.parse_args(arguments))
     load_run(given["run"]).export(given.get("out"))

@@ -187,7 +187,7 @@ def _warn_of_seen_molecules(folder: Path, dataset: Dataset) -> None:
     earlier = run_folder.kept_dataset(folder)
     texts = earlier.graphs.texts or ()
     seen = {texts[row] for row in earlier.splits["train"].tolist() if texts}
-    for split in (name for name in ("val", "test") if name in dataset.splits):
+    for split in (name for name in dataset.splits if name != "train"):
         rows = dataset.splits[split].tolist()
         if count := sum(smiles[row] in seen for row in rows):
             warnings.warn(

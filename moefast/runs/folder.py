@@ -29,6 +29,7 @@ from moefast.runs.inherited import CONFIG
 
 METRICS, FOLDS = JsonFormat("run metrics", 1), JsonFormat("folds", 1)
 GRAPHS_FILE = "graphs.safetensors"
+PROGRAM_FILE = "model.pt2"  # where `export` writes by default
 
 
 def read_config(folder: Path) -> dict[str, Any] | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from moefast.common.storage import JsonFormat
-from moefast.models import METHODS
+from moefast.models import GRAPH_INPUT_METHODS, METHODS, UnfitMethod
 from moefast.runs.extensions import require_registered
 
 CONFIG = JsonFormat("run config", 1)
@@ -23,4 +23,8 @@ def inherited_options(given: dict[str, Any]) -> dict[str, Any]:
     names = {field.name for field in fields(METHODS[method].Config)} if method in METHODS else set()
     names = names - _OF_THE_DATA if method == stored["method"] else names & _OF_ANY_METHOD
     options = {"method": method, "molecule_features": stored.get("molecule_features", "none")}
+    if options["molecule_features"] != "none" and method in METHODS.keys() - GRAPH_INPUT_METHODS:
+        raise UnfitMethod(
+            f"cannot start from {path.parent}: it reads molecule features, and {method} does not"
+        )
     return options | {name: stored[name] for name in names if stored.get(name) is not None}

@@ -1,5 +1,6 @@
 """Which options may differ when a run or a study goes on."""
 
+import warnings
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,9 @@ from moefast.common.checks import check_choice
 from moefast.data.config import IN_MEMORY, DataConfig
 from moefast.data.schema import Schema
 from moefast.models import METHODS
-from moefast.runs.config import LOCATIONS, NEUTRAL, RunConfig, normalised, option_names
+from moefast.runs.config import LENGTH, LOCATIONS, NEUTRAL, RunConfig, normalised, option_names
 from moefast.runs.extensions import require_registered
-from moefast.runs.folder import has_trained, read_config, read_folds
+from moefast.runs.folder import PROGRAM_FILE, has_trained, read_config, read_folds
 from moefast.runs.lengthening import lengthened
 from moefast.runs.presets import preset_of
 
@@ -36,10 +37,15 @@ def resumed_options(
         preset, known = preset_of(before | asked, level), option_names(before["method"])
         asked = {name: value for name, value in preset.items() if name in known} | asked
         del asked["preset"]
+    length = {name: before.get(name) for name in LENGTH}
     if may_lengthen:
         before = lengthened(folder, before, asked)
     require_agreement(f"resume {folder}", asked, before)
-    return before | asked | {"seeds": seeds}
+    resumed = before | asked | {"seeds": seeds}
+    grows = set(seeds) != set(before["seeds"]) or any(resumed.get(n) != length[n] for n in LENGTH)
+    if grows and (program := folder / PROGRAM_FILE).exists():
+        warnings.warn(f"{program} keeps the models as they are now: export again", stacklevel=2)
+    return resumed
 
 
 def amended(earlier: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:

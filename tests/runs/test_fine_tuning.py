@@ -103,6 +103,8 @@ def test_molecules_from_classes_to_amounts_with_other_inputs(tmp_path, started):
         fit(smiles, amounts, init=first, out=tmp_path / "b", **options)
     name = "graph_encoder.mlp.first.weight"
     assert torch.equal(started[-1][name], weights(first)[name][..., -2048:])
+    with pytest.raises(ValueError, match="it reads molecule features, and gsat does not"):
+        fit(smiles, labels, init=first, method="gsat", out=tmp_path / "c")
 
 
 def test_an_old_run_can_be_started_from_and_may_then_go(tmp_path, capsys):
@@ -138,11 +140,13 @@ def test_what_does_not_fit_is_refused(tmp_path):
     assert torch.equal(weights(run)["head.weight"], weights(first)["head.weight"])
 
 
-def test_a_longer_run_ends_as_one_that_was_started_so(tmp_path):
+def test_a_longer_run_ends_as_one_that_was_started_so(tmp_path, capsys):
     flags = "--gate-epochs", "0", "--average-epochs", "1", "--seeds", "0", "1"
     assert train(tmp_path / "whole", *flags, "--epochs", "4") == 0
     assert train(tmp_path / "parts", *flags) == 0
+    (tmp_path / "parts/model.pt2").touch()
     assert main(["--resume", "--out", str(tmp_path / "parts"), "--epochs", "4"]) == 0
+    assert "export again" in capsys.readouterr().err
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 

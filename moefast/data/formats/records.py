@@ -44,7 +44,11 @@ class Records(Table):
     def encoded(self, schema: Schema) -> tuple[Graphs, dict[int, str]]:
         """The graphs as a model takes them, and all rows that it cannot take."""
         if self.molecules != (schema.inputs == "molecules"):
-            wanted = "graphs with features" if self.molecules else "SMILES or an SDF file"
+            wanted = (
+                "graphs with features"
+                if self.molecules
+                else "SMILES or an SDF file, or from_smiles's graphs"
+            )
             raise ValueError(f"the run was trained on {schema.inputs}, and needs {wanted}")
         graphs, problems = self.graphs, dict(self.problems)
         x, unknown = schema.nodes.encode("node", graphs.x, self.node_categories)

@@ -14,10 +14,11 @@ from moefast.data.graphs import offsets
 from moefast.models import METHODS
 from moefast.ops.backend import use_backend
 from moefast.runs.export.predictor import EDGE_NAMES, NODE_NAMES, Predictor, Tensors, feature_inputs
+from moefast.runs.folder import PROGRAM_FILE
 from moefast.runs.trained import TrainedRun
 from moefast.runs.trust import Trust
 
-DEFAULT_NAME, DESCRIPTION = "model.pt2", "description.json"
+DESCRIPTION = "description.json"
 KIND, VERSION = "exported run", 1
 # Each graph's nodes and edges. No two totals of the first are equal, lest the trace tie them.
 TRACED = ((41, 83), (30, 71), (18, 40), (7, 14), (5, 9), (3, 4), (3, 2))
@@ -28,7 +29,7 @@ SMALLEST_LIMIT = 2**30  # of a size; a higher one comes from the plan's int32
 def export_run(trust: Trust, path: Path | None, labels: dict[str, Any]) -> Path:
     """`labels` names the outputs' columns, for the file's description."""
     run = trust.run
-    path = path or run.folder / DEFAULT_NAME
+    path = path or run.folder / PROGRAM_FILE
     if path.suffix != ".pt2" or path.is_dir():
         raise ValueError(f"the program needs a file whose name ends in .pt2, and {path} is none")
     try:
