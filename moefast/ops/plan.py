@@ -74,7 +74,7 @@ class GraphPlan:
         self._derived: dict[Hashable, Any] = {}
         kernels = backend.kernels_for(edge_index) if edge_index.is_cpu else ""
         if torch.compiler.is_exporting() and backend.requested()[0] == "reference":
-            found = plain_plan(edge_index, batch, num_nodes, num_graphs)
+            found: Any = plain_plan(edge_index, batch, num_nodes, num_graphs)
         else:
             found = plan_op(kernels, edge_index, batch, num_nodes, num_graphs, check)
         self._adjacency = Adjacency(*[found[name] for name in Adjacency._fields])

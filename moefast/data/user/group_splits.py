@@ -24,7 +24,7 @@ def deal(groups: Tensor, shares: Sequence[float], rng: np.random.Generator) -> T
     large = sizes[order].where(sizes[order] > LARGE_GROUP * min(wanted), 0)
     order = order[large.argsort(descending=True, stable=True)]
     surplus = sorted((-rows, part) for part, rows in enumerate(wanted))
-    empty, parts = set(range(len(shares))), []
+    empty, parts = set(range(len(shares))), list[int]()
     for size in sizes[order].tolist():
         if len(order) - len(parts) == len(empty):
             surplus = sorted(entry for entry in surplus if entry[1] in empty)
