@@ -33,8 +33,8 @@ RECIPES: dict[str, dict[str, Any]] = {
         "spread_weight": 0.0,
     },
 }
-# Our own. What sets it apart are a run's defaults: see runs/molecular.py.
-RECIPES["molecular"] = RECIPES["released"]
+# Our own. What sets them apart are a run's defaults: see runs/molecular.py, and PRESETS.
+RECIPES["molecular"] = RECIPES["robust"] = RECIPES["released"]
 
 PRESETS: dict[str, dict[str, Any]] = {
     "": {"epochs": 30, "keep_rate": 0.7},  # where the authors give none
@@ -47,6 +47,20 @@ PRESETS: dict[str, dict[str, Any]] = {
     "hiv size": {"batch_size": 512, "epochs": 70, "keep_rate": 0.6, "pooling": "sum"},
     "authors": {"warm_up_epochs": 9, "gate_lr_share": 0.1, "finish_from_best": True},
     "hiv authors": {"teacher_temperature": 0.075, "shared_edge_encoder": True},
+    # Chosen on val: docs/results.md has the measurements.
+    "robust": {"num_experts": 4, "hidden_channels": 64, "dropout": 0.1, "keep_rate": 0.95}
+    | {"batch_size": 64, "lr": 2e-3, "schedule": "constant", "gate_lr_share": 0.1}
+    | {"epochs": 20, "warm_up_epochs": 5, "gate_epochs": 0}
+    | {"average_epochs": 1.0, "eval_mask": "expected"},
+    "motif size robust": {"pooling": "max", "normalise_sums": True, "self_weight": 0.67}
+    | {"epochs": 6, "warm_up_epochs": 1, "average_epochs": 0.2},
+    "cfp-motif robust": {"num_graphs": 30_000, "pooling": "max"}
+    | {"epochs": 3, "warm_up_epochs": 1, "average_epochs": 0.2},
+    "hiv robust": {"pooling": "mean", "dropout": 0.2, "keep_rate": 0.9, "batch_size": 128}
+    | {"task_weight": 10.0, "teacher_temperature": 0.075, "shared_edge_encoder": True}
+    | {"epochs": 4, "warm_up_epochs": 2, "average_epochs": 2.0},
+    "twitter robust": {"dropout": 0.5, "keep_rate": 0.9, "batch_size": 128, "lr": 1e-3}
+    | {"epochs": 8, "warm_up_epochs": 4, "average_epochs": 2.0},
 }
 
 
@@ -58,7 +72,7 @@ class CausalMoEConfig:
     dropout: float = option(0.5, "dropout after every layer", minimum=0)
     keep_rate: float = option(0.55, "share of the edges that an expert should keep", minimum=0)
     recipe: str = option(
-        "released", "the authors' code, their paper, or ours for molecules", choices=RECIPES
+        "released", "the authors' code, their paper, or one of ours", choices=RECIPES
     )
 
     self_weight: float = option(None, "a node's own weight in GIN's sum, before epsilon", minimum=0)
@@ -107,7 +121,7 @@ class CausalMoEConfig:
         "what standardises the gate's inputs in evaluation; with batch, an answer depends on it",
         choices=("running", "batch"),
     )
-    normalise_sums: bool = option(False, "divide each message by the root of its ends' degrees")
+    normalise_sums: bool = option(False, "scale the experts' messages by their ends' degrees")
 
     def __post_init__(self) -> None:
         check_options(self)

@@ -94,8 +94,7 @@ class CausalMoE(Method):
 
         experts, width = num_experts, hidden_channels
         gin = self.in_channels, width, num_layers, dropout, self.edge_channels, config.self_weight
-        variant = config.shared_edge_encoder, config.normalise_sums
-        self.encoder = GroupedGIN(1, *gin, *variant)
+        self.encoder = GroupedGIN(1, *gin, config.shared_edge_encoder)
         self.masker = EdgeMasker(
             experts,
             width,
@@ -104,7 +103,7 @@ class CausalMoE(Method):
             symmetric=config.symmetric,
             eval_mask=config.eval_mask,
         )
-        self.experts = GroupedGIN(experts, *gin, *variant)
+        self.experts = GroupedGIN(experts, *gin, config.shared_edge_encoder, config.normalise_sums)
         self.heads = GroupedMLP(experts, width, width, num_classes)
         self.gate = EntmaxGate(gate_features.NUM_FEATURES[config.gate_features], alpha=config.alpha)
         full = config.gate_features == "full"
