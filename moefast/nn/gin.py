@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -115,8 +115,9 @@ class GroupedGIN(nn.Module):
             edge_weight = degree_normalised(edge_weight, plan, next(self.parameters()).dtype)
         h: Any = x[None] if self.embedding is None else self.embedding.distinct(x)
         for layer, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
-            if layer == 0 or conv.edge_encoder is not None:
-                edges = encoded_edges(conv.edge_encoder, edge_attr)
+            encoder = cast(GroupedGINConv, conv).edge_encoder
+            if layer == 0 or encoder is not None:
+                edges = encoded_edges(encoder, edge_attr)
             h = conv(h, plan, edges, edge_weight, node_weight if layer == 0 else None)
             h = norm(h, None if seeds is None else seeds[layer], real_nodes(plan))
         return h

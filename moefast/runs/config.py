@@ -139,7 +139,7 @@ def _as_list(values: Any) -> list[Any]:
 
 def deciding_options(options: dict[str, Any]) -> dict[str, Any]:
     """Of a stored run's options, those that decide a seed's result on given data."""
-    method = options.get("method")
+    method = options.get("method", "")
     sections = _sections(method) if method in METHODS else (DataConfig, TrainConfig)
     added_since = {field.name: field.default for section in sections for field in fields(section)}
     left_out = {"seeds", *LOCATIONS, *NEUTRAL}

@@ -36,6 +36,8 @@ def molecular_defaults(given: dict[str, Any], dataset: Dataset) -> dict[str, Any
     size = 32 if rows < 4000 else 64 if rows < 16_000 else 128
     decay = min(float(f"{DECAY_TIMES_ROWS / rows:.1g}"), MOST_DECAY)
     defaults = SETTINGS | {"batch_size": size, "weight_decay": decay}
+    if dataset.schema.targets.task == "regression":
+        defaults["dropout"] = 0.0
     if "epochs" not in given:
         steps = max(rows // given.get("batch_size", size), 1) * given.get("passes", 1)
         defaults["epochs"] = min(max(STEPS // steps, FEWEST_EPOCHS), MOST_EPOCHS)

@@ -109,6 +109,14 @@ def test_own_molecules_get_a_schedule_in_steps_unless_another_recipe_is_named(ta
     assert faithful(options(400, recipe="released")) == ("none", 0, 300, 0.5)
 
 
+@pytest.mark.parametrize(("labels", "dropout"), [([0, 1], 0.2), ([0.5, 1.25, 3.1, -2.7], 0.0)])
+def test_amounts_are_learned_without_dropout(tmp_path, labels, dropout):
+    rows = [f"{'C' * n}O,{labels[n % len(labels)]}" for n in range(1, 41)]
+    (path := tmp_path / "alcohols.csv").write_text("\n".join(["smiles,label", *rows]))
+    dataset = open_dataset(DataConfig(data=str(path), split="random"), None)
+    assert RunConfig.from_options({"data": path}, dataset).model.dropout == dropout
+
+
 def test_a_study_from_before_the_recipe_goes_on_without_it(table, tmp_path):
     pytest.importorskip("optuna", reason="needs the extra `tune`")
 

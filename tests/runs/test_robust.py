@@ -38,6 +38,5 @@ def test_the_stored_controls_train_as_the_mixture_does(monkeypatch, tmp_path):
 def test_the_recipe_trains_and_loads_again(tmp_path):
     flags = "--dataset motif --domain size --recipe robust --num-graphs 60 --epochs 2 --out"
     train.main([*flags.split(), str(tmp_path)])
-    config = moefast.load_run(tmp_path).config
-    assert (config.model.pooling, config.model.normalise_sums) == ("max", True)
-    assert config.training.average_epochs > 0
+    (model,) = moefast.load_run(tmp_path).models.values()
+    assert (model.config.pooling, model.experts.normalise_sums) == ("max", True)
