@@ -68,6 +68,8 @@ class GroupedGINConv(nn.Module):
 class GroupedGIN(nn.Module):
     """K GIN encoders, each layer followed by BatchNorm, ReLU and dropout."""
 
+    normalise_sums = False  # for models that were pickled without it
+
     def __init__(
         self,
         num_experts: int,

@@ -160,6 +160,8 @@ def test_presets_name_real_options_and_data(method):
         "graph",
         "node",
         "released",
+        "authors",
+        "robust",
         "PIIF",
         *DATASETS,
         *(d for e in DATASETS.values() for d in e.domains),

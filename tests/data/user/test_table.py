@@ -167,9 +167,7 @@ def test_splits_by_scaffold_size_and_column(tmp_path):
         assert max(train) < min(val) <= max(val) < min(test)
     with pytest.raises(ValueError, match="one class"):
         dataset_of(path, "part")  # its training rows are all even
-    with pytest.raises(
-        ValueError, match="scaffold, size, random, a path or a column: no column is"
-    ):
+    with pytest.raises(ValueError, match="random-scaffold, a path or a column: no column is"):
         dataset_of(path, "time")
 
 
