@@ -38,9 +38,8 @@ def read_config_file(parser: Parser, flags: dict[str, Any]) -> dict[str, Any]:
     """Take --config out of `flags`, and return what its file holds."""
     if (path := flags.pop("config", None)) is None:
         return {}
-    if (folder := path.parent if path.name == "folds.json" else path).is_dir() and read_folds(
-        folder
-    ):
+    folder = path.parent if path.name == "folds.json" else path
+    if folder.is_dir() and read_folds(folder):
         first = _options_of_run(fold_folder(folder, 0) / "config.json", flags, is_repeat=False)
         return {name: value for name, value in first.items() if name != "fold"}
     if _is_of_run(path):

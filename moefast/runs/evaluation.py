@@ -4,7 +4,6 @@ import math
 import warnings
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from moefast.data.config import DataConfig
@@ -12,7 +11,7 @@ from moefast.data.formats.records import Records
 from moefast.data.user.labels import warn_of_qualifiers
 from moefast.data.user.new_labels import read_new_labels, with_numbered_classes
 from moefast.data.user.reports import places, warn_of_problems
-from moefast.runs.folder import GRAPHS_FILE
+from moefast.runs.folder import training_molecules
 from moefast.runs.predictions import Answers, predict_graphs
 from moefast.runs.report import text_table
 from moefast.runs.trained import TrainedRun, chosen_split
@@ -61,10 +60,8 @@ def evaluate_split(run: TrainedRun, split: str | None) -> Evaluation:
     labels = dataset.graphs.y[rows].double().view(len(rows), -1)
     if run.scorer.task == "regression":
         labels = run.scorer.amounts(labels)
-    graphs = dataset.graphs
-    if run.schema.level == "graph":  # so that only these molecules are described
-        graphs, rows = graphs.select(rows), torch.arange(len(rows))
-    found = predict_graphs(run, run.described(graphs), rows.tolist(), {})
+    graphs, rows = run.described_rows(dataset.graphs, rows)
+    found = predict_graphs(run, graphs, rows.tolist(), {})
     if found.errors:
         raise FloatingPointError(f"the model's output is not finite on {split}")
     return _scored(run, split, found, labels)
@@ -92,11 +89,8 @@ def evaluate_records(run: TrainedRun, records: Records, config: DataConfig) -> E
 
 
 def _warn_of_training_molecules(run: TrainedRun, records: Records, rows: list[int]) -> None:
-    if not (run.folder / GRAPHS_FILE).exists():
-        return
-    dataset, texts = run.kept_dataset(), records.graphs.texts
+    known, texts = training_molecules(run.folder), records.graphs.texts
     assert texts is not None
-    known = set(dataset.graphs.select(dataset.splits["train"]).texts or ())
     if seen := [row for row in rows if texts[row] in known]:
         cause = f"{len(seen)} of {len(rows)} molecules were trained on ({places(records, seen)})"
         warnings.warn(f"{cause}, which flatters the scores", stacklevel=2)

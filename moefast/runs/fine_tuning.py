@@ -182,11 +182,9 @@ def _shapes(blueprint: Blueprint) -> dict[str, torch.Size]:
 
 def _warn_of_seen_molecules(folder: Path, dataset: Dataset) -> None:
     smiles = dataset.graphs.texts
-    if dataset.inputs != "molecules" or not (smiles and (folder / run_folder.GRAPHS_FILE).exists()):
+    if dataset.inputs != "molecules" or not smiles:
         return
-    earlier = run_folder.kept_dataset(folder)
-    texts = earlier.graphs.texts or ()
-    seen = {texts[row] for row in earlier.splits["train"].tolist() if texts}
+    seen = run_folder.training_molecules(folder)
     for split in (name for name in dataset.splits if name != "train"):
         rows = dataset.splits[split].tolist()
         if count := sum(smiles[row] in seen for row in rows):

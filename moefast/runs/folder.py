@@ -215,6 +215,15 @@ def _earlier_run(folder: Path | None) -> EarlierRun | None:
     return EarlierRun(schema, stored["data"]["source"]) if schema.revision < REVISION else None
 
 
+def training_molecules(folder: Path) -> set[str]:
+    """Their SMILES; none if the folder has no copy of its data."""
+    if not (folder / GRAPHS_FILE).exists():
+        return set()
+    dataset = kept_dataset(folder)
+    texts = dataset.graphs.texts
+    return {texts[row] for row in dataset.splits["train"].tolist()} if texts else set()
+
+
 def kept_dataset(folder: Path) -> Dataset:
     stored = require_config(folder)
     schema, options = Schema.from_json(stored["schema"]), stored["options"]

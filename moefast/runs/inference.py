@@ -107,7 +107,7 @@ class Run:
             >>> low < value < high
             True
         """
-        self._trained.models = self.models
+        self._follow_models()
         return evaluate(self._trained, graphs, y, split, options)
 
     def export(self, path: str | os.PathLike[str] | None = None) -> Path:

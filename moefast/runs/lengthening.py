@@ -39,7 +39,7 @@ def _require_room(folder: Path, before: dict[str, Any], epochs: int) -> None:
                 f"training for longer needs {files.checkpoint('latest')}, which is gone: start "
                 f"from the best model with --init {folder} and another --out"
             )
-        done = len(files.read_history()) if (files.path / "history.json").exists() else 0
+        done = files.count_epochs()
         if epochs < before["epochs"] and epochs <= done:
             raise ValueError(
                 f"cannot resume {folder} with epochs = {epochs}: seed {seed} has trained {done}, "

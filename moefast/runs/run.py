@@ -229,9 +229,8 @@ class Job:
     @contextmanager
     def _claimed(self, folder: Path, resume: bool, copy_data: bool) -> Iterator[None]:
         with claimed(folder):
-            if not run_folder.has_trained(folder) and is_any_seed_held(
-                folder
-            ):  # options may differ
+            # Until an epoch has ended, this run's options may differ from such a worker's.
+            if not run_folder.has_trained(folder) and is_any_seed_held(folder):
                 raise FolderInUse(f"a worker of an earlier command is still training in {folder}")
             if not resume:
                 run_folder.require_unused(folder)  # again, now that no other can start here

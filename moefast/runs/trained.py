@@ -77,6 +77,12 @@ class TrainedRun:
         """With the molecules' features that the models read."""
         return descriptors.described(graphs, self.config.training.molecule_features)
 
+    def described_rows(self, graphs: Graphs, rows: Tensor) -> tuple[Graphs, Tensor]:
+        """Graphs that hold `rows`, and their places there. No other molecule is described."""
+        if self.schema.level == "graph":
+            graphs, rows = graphs.select(rows), torch.arange(len(rows))
+        return self.described(graphs), rows
+
     def relocate(self, path: Path | None) -> None:
         """Look for the run's file, or its --good-root, at `path`, and for its edges beside it."""
         data = self.config.data

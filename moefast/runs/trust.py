@@ -65,10 +65,8 @@ class Trust:
     def calibrate(self) -> Calibration | None:
         if (dataset := self.dataset) is None:
             return None
-        graphs, rows = dataset.graphs, sample(dataset.splits["val"], MOST_CALIBRATED)
-        if self.run.schema.level == "graph":  # so that only these molecules are described
-            graphs, rows = graphs.select(rows), torch.arange(len(rows))
-        graphs = self.run.described(graphs)
+        drawn = sample(dataset.splits["val"], MOST_CALIBRATED)
+        graphs, rows = self.run.described_rows(dataset.graphs, drawn)
         with torch.random.fork_rng(devices=[]):
             answers = predict_graphs(self.run, graphs, rows.tolist(), {})
         if not len(good := answers.answered()):
