@@ -37,12 +37,18 @@ def scaffold_split(scaffolds, seed):
     return [parts[row] for row in range(total)]
 
 
+def with_scaffolds(folder, name):
+    """A table's readable molecules. The column `split` holds their scaffolds."""
+    file, target = TABLES[name]
+    source = pd.read_csv(folder / file)
+    read = featurise(source.smiles.str.strip().tolist(), with_scaffolds=True)
+    columns = {"smiles": read.graphs.texts, "label": source[target], "split": read.scaffolds}
+    return pd.DataFrame(columns).drop(list(read.problems)).reset_index(drop=True)
+
+
 if __name__ == "__main__":
-    for name, (file, target) in TABLES.items():
-        source = pd.read_csv(Path(sys.argv[1]) / file)
-        read = featurise(source.smiles.str.strip().tolist(), with_scaffolds=True)
-        columns = {"smiles": read.graphs.texts, "label": source[target], "split": read.scaffolds}
-        table = pd.DataFrame(columns).drop(list(read.problems))
+    for name in TABLES:
+        table = with_scaffolds(Path(sys.argv[1]), name)
         for seed in range(3):
             split = scaffold_split(table.split.tolist(), seed)
             table.assign(split=split).to_csv(f"{name}{seed}.csv", index=False)

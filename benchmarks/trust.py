@@ -17,10 +17,9 @@ from tabulate import tabulate
 from torch_geometric.data import Data
 
 import moefast
-from benchmarks.molecules import TABLES, scaffold_split
+from benchmarks.molecules import TABLES, scaffold_split, with_scaffolds
 from moefast.analysis.figures import new_figure, png
 from moefast.data import load_dataset
-from moefast.data.formats.molecules import featurise
 
 SPLITS, METHODS = range(3), ("causal-moe", "erm", "forest")
 SMALL = {"hidden_channels": 64, "epochs": 12}
@@ -34,11 +33,7 @@ SHARES = torch.arange(2, 21) / 20
 
 def read_table(folder, name, seed):
     """70/10/20 by scaffold. A tenth of the first part is held out for each of the ID splits."""
-    file, target = TABLES[name]
-    source = pd.read_csv(folder / file)
-    read = featurise(source.smiles.str.strip().tolist(), with_scaffolds=True)
-    columns = {"smiles": read.graphs.texts, "label": source[target], "split": read.scaffolds}
-    table = pd.DataFrame(columns).drop(list(read.problems)).reset_index(drop=True)
+    table = with_scaffolds(folder, name)
     table["split"] = scaffold_split(table.split.tolist(), seed)
     pool = table.index[table.split == "train"].tolist()
     held_out = random.Random(seed).sample(pool, len(pool) // 5)
