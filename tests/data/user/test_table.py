@@ -167,7 +167,8 @@ def test_splits_by_scaffold_size_and_column(tmp_path):
         assert max(train) < min(val) <= max(val) < min(test)
     with pytest.raises(ValueError, match="one class"):
         dataset_of(path, "part")  # its training rows are all even
-    with pytest.raises(ValueError, match="random-scaffold, a path or a column: no column is"):
+    choices = "scaffold, size, random, random-scaffold, a path or a column"
+    with pytest.raises(ValueError, match=f"{choices}: no column is"):
         dataset_of(path, "time")
 
 
